@@ -1,0 +1,1 @@
+"""Channel shuffle, temporal shift and segment ops for JAX."""
