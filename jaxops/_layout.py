@@ -1,0 +1,44 @@
+"""Finds the axes of an array from its `data_format`."""
+
+from typing import Any, NamedTuple
+
+
+class Layout(NamedTuple):
+    """The axes that a `data_format` names, and a phrase that describes the array in errors."""
+
+    channel: int
+    time: int | None
+    batch: int | None
+    description: str
+
+
+def read_layout(op: str, name: str, shape: tuple[int, ...], data_format: Any) -> Layout:
+    """Returns the layout of the argument `name`, or raises if `data_format` does not fit it."""
+    forms = 'one letter per axis, such as "NCHW" or "NTHWC", "channels_first" or "channels_last"'
+    if not isinstance(data_format, str):
+        raise TypeError(f"{op}: data_format={data_format!r} is not a string. Pass {forms}.")
+    letters, rank = data_format.upper(), len(shape)
+    description = f'{name} (shape {shape}, data_format "{data_format}")'
+
+    if letters in ("CHANNELS_FIRST", "CHANNELS_LAST"):
+        if rank < 2:
+            raise ValueError(
+                f"{op}: {description} needs a batch axis and a channel axis. "
+                'For a lone vector of channels, pass data_format="C".'
+            )
+        return Layout(1 if letters == "CHANNELS_FIRST" else rank - 1, None, 0, description)
+
+    if not (letters.isascii() and letters.isalpha()):
+        raise ValueError(f'{op}: data_format="{data_format}" is not known. Pass {forms}.')
+    if letters.count("C") != 1 or letters.count("T") > 1 or letters.count("N") > 1:
+        raise ValueError(
+            f'{op}: data_format="{data_format}" must have exactly one C, and at most one N and '
+            f"one T. Pass {forms}."
+        )
+    if len(letters) != rank:
+        raise ValueError(
+            f'{op}: data_format="{data_format}" names {len(letters)} axes, but {name} has rank '
+            f"{rank} (shape {shape}). Pass {forms}."
+        )
+    axes = {letter: axis for axis, letter in enumerate(letters)}
+    return Layout(axes["C"], axes.get("T"), axes.get("N"), description)

@@ -1,0 +1,100 @@
+"""Channel shuffle and its inverse."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops._arguments import as_array, as_int
+from jaxops._layout import read_layout
+from jaxops._movement import movement
+
+
+def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
+    """Interleaves `groups` groups of channels, as ShuffleNet does between its convolutions.
+
+    With `K = channels // groups`, output channel `j * groups + i` is input channel `i * K + j`.
+    The gradient is `channel_unshuffle` of the cotangent, and saves nothing.
+
+    Args:
+        x: An array of any dtype.
+        groups: A positive divisor of the number of channels.
+        data_format: One letter per axis with one `C`, such as `"NCHW"`, `"NHWC"` or `"NLC"`,
+            or `"channels_first"` or `"channels_last"`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxops import channel_shuffle
+        >>> channel_shuffle(jnp.arange(6), groups=2, data_format="C")
+        Array([0, 3, 1, 4, 2, 5], dtype=int32)
+    """
+    return _shuffle(*_check("channel_shuffle", x, groups, data_format))
+
+
+def channel_unshuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
+    """Undoes `channel_shuffle` with the same `groups`.
+
+    Args:
+        x: An array of any dtype.
+        groups: A positive divisor of the number of channels.
+        data_format: As in `channel_shuffle`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxops import channel_unshuffle
+        >>> channel_unshuffle(jnp.array([0, 3, 1, 4, 2, 5]), groups=2, data_format="C")
+        Array([0, 1, 2, 3, 4, 5], dtype=int32)
+    """
+    move, x = _check("channel_unshuffle", x, groups, data_format)
+    return _shuffle(move.opposite(), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shuffle:
+    """Reads `axis` as a matrix of `groups` rows of `size` channels, and transposes it."""
+
+    axis: int
+    groups: int
+    size: int
+
+    def apply(self, x: jax.Array, on_cpu: bool) -> jax.Array:
+        axis = self.axis
+        if on_cpu and axis == x.ndim - 1 and not jax.export.is_symbolic_dim(x.shape[axis]):
+            order = np.arange(x.shape[axis], dtype=np.int32).reshape(self.groups, -1).T.ravel()
+            return x.at[..., order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        matrices = x.reshape(*x.shape[:axis], self.groups, self.size, *x.shape[axis + 1 :])
+        return matrices.swapaxes(axis, axis + 1).reshape(x.shape)
+
+    def opposite(self) -> Self:
+        return type(self)(self.axis, self.size, self.groups)
+
+    def batched(self, axis: int) -> Self:
+        return dataclasses.replace(self, axis=self.axis + (axis <= self.axis))
+
+
+_shuffle = movement("channel_shuffle")
+
+
+def _check(op: str, x: Any, groups: int, data_format: str) -> tuple[_Shuffle, Any]:
+    x = as_array(op, "x", x)
+    layout = read_layout(op, "x", x.shape, data_format)
+    groups = as_int(op, "groups", groups, minimum=1)
+    channels = x.shape[layout.channel]
+    if channels % groups != 0:
+        hint = ""
+        if layout.channel != x.ndim - 1 and x.shape[-1] % groups == 0:
+            last = "NHWC" if x.ndim == 4 else "channels_last"
+            hint = f' If x is channels-last, pass data_format="{last}".'
+        raise ValueError(
+            f"{op}: groups={groups} does not divide the {channels} channels of "
+            f"{layout.description}. Pass a divisor of {channels}.{hint}"
+        )
+    return _Shuffle(layout.channel, groups, channels // groups), x
