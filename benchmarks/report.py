@@ -1,0 +1,62 @@
+"""Writes the generated part of docs/benchmarks.md, and its chart, from the saved runs."""
+
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.results import Run
+
+ROOT = Path(__file__).resolve().parent.parent
+BEGIN = "<!-- Written by `python -m benchmarks --report`, down to the next marker. -->"
+END = "<!-- End of the generated part. -->"
+CHART = "images/benchmarks.svg"
+# The name of each run's file in benchmarks/results/, and the heading of its section.
+SECTIONS = {
+    "cpu": "CPU",
+    "huge-pages": "CPU, huge pages for every contestant",
+    "newest-jax": "CPU, newest JAX",
+    "gpu": "GPU",
+}
+
+
+def write(root: Path = ROOT) -> list[str]:
+    """Rewrites the page under `root`. Returns the names of the runs that were found."""
+    page = root / "docs" / "benchmarks.md"
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} has lost its markers. Restore the lines {BEGIN} and {END}")
+    files = {name: root / "benchmarks" / "results" / f"{name}.json" for name in SECTIONS}
+    runs = {name: Run.load(file) for name, file in files.items() if file.exists()}
+
+    parts = []
+    if charted := [runs[name] for name in ("cpu", "gpu") if name in runs]:
+        from benchmarks import chart  # Only the report needs matplotlib.
+
+        chart.draw(charted, page.parent / CHART)
+        parts.append(f"![Speed-up of jaxops over the fastest peer in each cell]({CHART})")
+    for name, run in runs.items():
+        parts += _section(name, run)
+    generated = "\n\n".join([BEGIN, *filter(None, parts), END])
+    page.write_text(before + generated + after, encoding="utf-8")
+    return list(runs)
+
+
+def _section(name: str, run: Run) -> list[str]:
+    parts = [
+        f"## {SECTIONS[name]}",
+        tables.setting(run),
+        f"```sh\n{run.command} --save benchmarks/results/{name}.json\n```",
+        tables.summary(run),
+        tables.failures(run),
+    ]
+    if name == "huge-pages":
+        title = "Each cell's speed-up, fastest peer and (time / limit)"
+        return [*parts, _folded(title, tables.ratios(run))]
+    return parts + [
+        _folded(f"{tables.TITLES[suite]}: times in ms", tables.times(results))
+        for suite, results in run.by_suite().items()
+    ]
+
+
+def _folded(title: str, table: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{table}\n\n</details>"

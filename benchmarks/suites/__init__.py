@@ -1,0 +1,21 @@
+"""The suites. Each is a function of the scale that yields workloads and makes no data itself."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.harness import Workload
+from benchmarks.suites import gather, models, pooling, scaling, softmax, vision
+
+SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
+    "pooling": pooling.sorted_ids,
+    "odd": pooling.odd_shapes,
+    "unsorted": pooling.unsorted_ids,
+    "bfloat16": pooling.bfloat16,
+    "gather": gather.workloads,
+    "softmax": softmax.workloads,
+    "models": models.workloads,
+    "shuffle": vision.shuffle,
+    "shift": vision.shift,
+    "small": pooling.small_inputs,
+    "scaling": scaling.workloads,
+}
+WITHOUT_KERNELS = {"shuffle", "shift"}

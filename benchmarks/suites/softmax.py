@@ -1,0 +1,74 @@
+"""`segment_softmax` with its backward pass, as in graph attention."""
+
+import functools
+import importlib.util
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from benchmarks import limits
+from benchmarks.contestants import Contestant, Function, Problem, as_long
+from benchmarks.data import Rows, noise, op_name
+from benchmarks.harness import Cell, Workload
+from benchmarks.machine import jraph, torch_geometric
+from benchmarks.suites.pooling import jax_ops
+
+WORKLOADS = {
+    "1 head": Rows(1_000_000, 1, 100_000, "power law"),
+    "8 heads": Rows(1_000_000, 8, 100_000, "power law"),
+}
+OP = op_name("softmax", backward=True)
+
+
+def workloads(scale: float) -> Iterator[Workload]:
+    for name, full in WORKLOADS.items():
+        rows = full.sized(scale)
+        yield Workload(name, str(rows), [Cell(OP, functools.partial(_contestants, rows))])
+
+
+def softmax(rows: Rows) -> Function:
+    return functools.partial(
+        jaxops.segment_softmax, num_segments=rows.segments, indices_are_sorted=True
+    )
+
+
+def plain_softmax(rows: Rows, x: jax.Array, ids: jax.Array) -> jax.Array:
+    exps = jnp.exp(x - jax_ops(rows, "max")(jax.lax.stop_gradient(x), ids)[ids])
+    return exps / jax_ops(rows, "sum")(exps, ids)[ids]
+
+
+def problem_of(rows: Rows) -> Problem:
+    return Problem((rows.x,), noise(rows.x.shape, 2))
+
+
+def _contestants(rows: Rows) -> list[Contestant]:
+    problem = problem_of(rows)
+    entries = [
+        *problem.ours(softmax(rows), rows.ids),
+        problem.in_jax(
+            "jraph",
+            lambda x, ids: jraph.segment_softmax(x, ids, rows.segments, indices_are_sorted=True),
+            rows.ids,
+            needs="jraph",
+        ),
+        problem.in_torch(
+            "PyG index",
+            lambda x, ids: torch_geometric.utils.softmax(x, ids, num_nodes=rows.segments),
+            as_long(rows.ids),
+            needs="torch_geometric",
+        ),
+        problem.in_torch(
+            "PyG ptr",
+            lambda x, offsets: torch_geometric.utils.softmax(x, ptr=offsets),
+            as_long(rows.offsets),
+            needs="torch_geometric",
+        ),
+        *limits.copy(rows.x, problem.cotangent),
+    ]
+    if not importlib.util.find_spec("jraph"):
+        entries.insert(
+            1, problem.in_jax("jax.ops", functools.partial(plain_softmax, rows), rows.ids)
+        )
+    return entries

@@ -1,0 +1,128 @@
+"""Channel shuffle and temporal shift, in both layouts."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from benchmarks import limits
+from benchmarks.contestants import Contestant, Function, Problem
+from benchmarks.data import enlarged, noise, op_name
+from benchmarks.harness import Cell, Workload
+from benchmarks.machine import paddle, torch
+
+SHUFFLES = {(32, 116, 28, 28): 2, (32, 240, 28, 28): 3, (64, 464, 7, 7): 2}  # NCHW: groups
+SHIFTS = [(16, 256, 28, 28), (16, 1024, 14, 14), (32, 256, 56, 56)]
+FRAMES = 8
+RATIO = 1 / 8
+
+
+def shuffle(scale: float) -> Iterator[Workload]:
+    for shape, groups in SHUFFLES.items():
+        contestants = functools.partial(_shuffles, groups)
+        yield _workload(shape, scale, 1, f"{groups} groups", contestants)
+
+
+def shift(scale: float) -> Iterator[Workload]:
+    for shape in SHIFTS:
+        yield _workload(shape, scale, FRAMES, f"{FRAMES} frames", _shifts)
+
+
+def _workload(
+    nchw: tuple[int, ...], scale: float, clip: int, detail: str, contestants: Function
+) -> Workload:
+    n, c, h, w = nchw
+    n = clip * max(round(n / clip * enlarged(scale, 4 * math.prod(nchw))), 1)
+    shapes = {"NCHW": (n, c, h, w), "NHWC": (n, h, w, c)}
+    data = functools.cache(noise)
+
+    def cell(layout: str, backward: bool) -> list[Contestant]:
+        x = data(shapes[layout], 0)
+        problem = Problem((x,), data(x.shape, 1) if backward else None)
+        return [*contestants(problem, layout), *limits.copy(x, problem.cotangent)]
+
+    cells = [
+        Cell(op_name(layout, backward), functools.partial(cell, layout, backward), (0, 0))
+        for layout in shapes
+        for backward in (False, True)
+    ]
+    return Workload(f"{c}x{h}x{w}", f"batch {n}, {detail}", cells)
+
+
+def _shuffles(groups: int, problem: Problem, layout: str) -> list[Contestant]:
+    shape, axis = problem.inputs[0].shape, layout.index("C")
+    order = np.arange(shape[axis]).reshape(groups, -1).T.ravel()
+
+    def transpose(x: Any) -> Any:
+        split = x.reshape(*shape[:axis], groups, -1, *shape[axis + 1 :])
+        return split.swapaxes(axis, axis + 1).reshape(shape)
+
+    def built_in(x: Any) -> Any:
+        if layout == "NCHW":
+            return torch.channel_shuffle(x, groups)
+        # These views are PyTorch's channels_last memory format.
+        return torch.channel_shuffle(x.permute(0, 3, 1, 2), groups).permute(0, 2, 3, 1)
+
+    return [
+        problem.in_jax("jaxops", lambda x: jaxops.channel_shuffle(x, groups, layout), role="ours"),
+        problem.in_jax("jnp transpose", transpose),
+        problem.in_jax(
+            "jnp take", lambda x: jnp.take(x, order, axis, mode="clip", unique_indices=True)
+        ),
+        problem.in_torch("torch channel_shuffle", built_in),
+        problem.in_torch("torch transpose", transpose),
+        problem.in_paddle(
+            "paddle", lambda x: paddle.nn.functional.channel_shuffle(x, groups, layout)
+        ),
+    ]
+
+
+def _shifts(problem: Problem, layout: str) -> list[Contestant]:
+    shape = problem.inputs[0].shape
+    clips = (-1, FRAMES, *shape[1:])
+    axis = layout.index("C") + 1
+    fold = int(clips[axis] * RATIO)
+
+    def part(frames: slice, start: int, stop: int | None) -> tuple[slice, ...]:
+        return (slice(None), frames, *[slice(None)] * (axis - 2), slice(start, stop))
+
+    early, late, every = slice(None, -1), slice(1, None), slice(None)
+
+    def slicing(x: Any) -> Any:
+        x = x.view(clips)
+        out = torch.zeros_like(x)
+        out[part(late, 0, fold)] = x[part(early, 0, fold)]
+        out[part(early, fold, 2 * fold)] = x[part(late, fold, 2 * fold)]
+        out[part(every, 2 * fold, None)] = x[part(every, 2 * fold, None)]
+        return out.view(shape)
+
+    def joined(join: Function, zeros_like: Function, first: Any, second: Any, rest: Any) -> Any:
+        zero = zeros_like(first[:, :1])
+        folds = [join([zero, first[:, early]], 1), join([second[:, late], zero], 1), rest]
+        return join(folds, axis).reshape(shape)
+
+    def jnp_concatenate(x: jax.Array) -> jax.Array:
+        folds = jnp.split(x.reshape(clips), [fold, 2 * fold], axis)
+        return joined(jnp.concatenate, jnp.zeros_like, *folds)
+
+    def torch_cat(x: Any) -> Any:
+        folds = x.view(clips).split([fold, fold, clips[axis] - 2 * fold], axis)
+        return joined(torch.cat, torch.zeros_like, *folds)
+
+    return [
+        problem.in_jax(
+            "jaxops", lambda x: jaxops.temporal_shift(x, FRAMES, RATIO, layout), role="ours"
+        ),
+        problem.in_jax("jnp concatenate", jnp_concatenate),
+        problem.in_torch("torch slicing", slicing),
+        problem.in_torch("torch cat", torch_cat),
+        problem.in_paddle(
+            "paddle",
+            lambda x: paddle.nn.functional.temporal_shift(x, FRAMES, RATIO, data_format=layout),
+        ),
+    ]
