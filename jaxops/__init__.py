@@ -1,13 +1,41 @@
 """Channel shuffle, temporal shift and segment ops for JAX."""
 
+from jaxops._kernels import available_implementations
+from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
+from jaxops._segment.gather import gather_reduce
+from jaxops._segment.moments import segment_count, segment_mean, segment_std, segment_var
+from jaxops._segment.pool import segment_pool
+from jaxops._segment.positions import segment_argmax, segment_argmin
+from jaxops._segment.rows import segment_broadcast, segment_cumsum
+from jaxops._segment.segments import Segments
+from jaxops._segment.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
 from jaxops._shift import temporal_shift
 from jaxops._shuffle import channel_shuffle, channel_unshuffle
 from jaxops._stream import init_shift_cache, temporal_shift_step
 
 __all__ = [
+    "Segments",
+    "available_implementations",
     "channel_shuffle",
     "channel_unshuffle",
+    "gather_reduce",
     "init_shift_cache",
+    "segment_argmax",
+    "segment_argmin",
+    "segment_broadcast",
+    "segment_count",
+    "segment_cumsum",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_pool",
+    "segment_prod",
+    "segment_softmax",
+    "segment_std",
+    "segment_sum",
+    "segment_var",
     "temporal_shift",
     "temporal_shift_step",
 ]

@@ -51,4 +51,6 @@ def as_choice(op: str, name: str, value: Any, choices: Sequence[str]) -> str:
             if value.lower() == choice.lower():
                 return choice
     error = ValueError if isinstance(value, str) else TypeError
-    raise error(f"{op}: {name}={value!r} is not known. Pass one of {', '.join(map(repr, choices))}.")
+    raise error(
+        f"{op}: {name}={value!r} is not known. Pass one of {', '.join(map(repr, choices))}."
+    )

@@ -1,0 +1,199 @@
+// The entry points that XLA calls. Each turns its buffers into a Work and hands it to a driver.
+#include <cstring>
+#include <string>
+
+#include "reduce.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace jaxops {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// JAXOPS_BASELINE=1 makes a processor with AVX2 run the loops that others would.
+const Loops& loops() {
+#if defined(__x86_64__)
+  static const bool avx2 = [] {
+    unsigned a, b, c, d;
+    const char* baseline = std::getenv("JAXOPS_BASELINE");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) && !(baseline && *baseline == '1');
+  }();
+  if (avx2) return kAvx2Loops;
+#endif
+  return kBaselineLoops;
+}
+
+// A buffer as rows by columns. Absent, it has no data.
+struct Array {
+  Array() = default;
+  explicit Array(const ffi::AnyBuffer& buffer) {
+    // XLA may give an empty buffer no address, which here would mean an absent one.
+    alignas(8) static char nothing[8];
+    const auto shape = buffer.dimensions();
+    data = buffer.untyped_data() ? buffer.untyped_data() : nothing;
+    rows = shape[0], columns = shape.size() > 1 ? shape[1] : 1;
+    switch (buffer.element_type()) {
+      case ffi::F16: type = Type::kF16; break;
+      case ffi::BF16: type = Type::kBF16; break;
+      case ffi::F32: type = Type::kF32; break;
+      case ffi::F64: type = Type::kF64; break;
+      case ffi::S32: type = Type::kI32; break;
+      default: type = Type::kI64;
+    }
+  }
+
+  template <class T>
+  T* as() const { return static_cast<T*>(data); }
+  Table by(const Array& index) const { return {data, rows, index.as<int32_t>()}; }
+
+  void* data = nullptr;
+  int64_t rows = 0, columns = 1;
+  Type type = Type::kF32;
+};
+
+// The fields of Operands in operands.py. Bit i of `present` says whether field i was passed.
+struct Operands {
+  Operands(ffi::RemainingArgs args, int64_t present) {
+    size_t next = 0;
+    for (Array* field : {&ids, &sources, &x, &y, &weights, &gate_x, &gate_weights, &gate_best}) {
+      if (present & 1) *field = Array(*args.get<ffi::AnyBuffer>(next++));
+      present >>= 1;
+    }
+  }
+
+  Work work(const Array& out) const {
+    const Array& in = x.data ? x : y;
+    Work w;
+    w.edges = ids.rows, w.width = in.columns, w.type = in.type, w.out_type = out.type;
+    w.in = x.data ? x.by(sources) : y.by(ids);
+    w.out = out.by(x.data ? ids : sources);
+    w.heads = std::max<int64_t>({1, weights.columns, gate_weights.columns});
+    w.weights = weights.data, w.key_weights = gate_weights.data;
+    w.key = gate_x.by(sources), w.best = gate_best.by(ids);
+    return w;
+  }
+
+  Array ids, sources, x, y, weights, gate_x, gate_weights, gate_best;
+};
+
+Array result(const ffi::AnyBuffer& buffer) {
+  prefer_huge_pages(buffer.untyped_data(), buffer.size_bytes());
+  return Array(buffer);
+}
+
+template <class Body>
+ffi::Error guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted,
+            "jaxops: out of memory for a kernel's partial results. Use fewer segments or features."};
+  }
+}
+
+ffi::Error over_edges(ffi::ThreadPool pool, const Work& w, EdgeLoop loop) {
+  return guarded([&] {
+    const int64_t tasks = task_count(w.edges * (w.width * size_of(w.type) + 4), w.edges);
+    Workers(pool).run(tasks, [&](int64_t i) {
+      loop(w, part_start(w.edges, tasks, i), part_start(w.edges, tasks, i + 1));
+    });
+  });
+}
+
+ffi::Error reduce(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                  int64_t present, int64_t op, int64_t mean, int64_t min, int64_t counted,
+                  int64_t fill) {
+  Work w = Operands(args, present).work(result(**results.get<ffi::AnyBuffer>(0)));
+  w.op = static_cast<Op>(op), w.mean = mean, w.min = min, w.counted = counted, w.fill = fill;
+  if (results.size() > 1) {
+    (mean ? w.counts : w.tallies) = result(**results.get<ffi::AnyBuffer>(1)).as<int32_t>();
+  }
+  return guarded([&] {
+    Workers workers(pool);
+    if (w.out.rows > 0) Reduction(w, loops().reducer(w.type, w.op), workers).run();
+  });
+}
+
+ffi::Error broadcast(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
+                     int64_t present) {
+  const Work w = Operands(args, present).work(result(*out));
+  return over_edges(pool, w, loops().broadcast(w.type));
+}
+
+ffi::Error dot(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
+               int64_t present) {
+  const Operands operands(args, present);
+  const Array products = result(*out);
+  Work w = operands.work(products);
+  w.other = operands.y.by(operands.ids), w.heads = products.columns;
+  return w.heads == 0 ? ffi::Error::Success() : over_edges(pool, w, loops().dot(w.type));
+}
+
+// Running totals are kept wider than float32, which would drift over a long segment.
+template <class T, class Total>
+void running_sum(const Array& ids, const Array& x, T* out, int64_t segments, bool reverse) {
+  const int64_t width = x.columns;
+  if (width > 0 && segments > INT64_MAX / 8 / width) throw std::bad_alloc();
+  Scratch scratch;
+  Total* totals = scratch.take<Total>(segments * width);
+  std::fill_n(totals, segments * width, Total{});
+  for (int64_t i = 0; i < x.rows; ++i) {
+    const int64_t row = reverse ? x.rows - 1 - i : i, id = ids.as<int32_t>()[row];
+    const T* in = x.as<T>() + row * width;
+    T* sums = out + row * width;
+    if (id < 0 || id >= segments) std::fill_n(sums, width, T{});
+    else for (int64_t j = 0; j < width; ++j) sums[j] = totals[id * width + j] += in[j];
+  }
+}
+
+ffi::Error cumsum(ffi::AnyBuffer ids_buffer, ffi::AnyBuffer x_buffer, ffi::Result<ffi::AnyBuffer> out,
+                  int64_t segments, int64_t reverse) {
+  const Array ids(ids_buffer), x(x_buffer), sums = result(*out);
+  return guarded([&] {
+    auto run = [&](auto* to, auto total) {
+      running_sum<std::decay_t<decltype(*to)>, decltype(total)>(ids, x, to, segments, reverse);
+    };
+    if (x.type == Type::kF32) run(sums.as<float>(), double{});
+    else if (x.type == Type::kF64) run(sums.as<double>(), double{});
+    else if (x.type == Type::kI32) run(sums.as<int32_t>(), int32_t{});
+    else run(sums.as<int64_t>(), int64_t{});
+  });
+}
+
+auto with_operands() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" int jaxops_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_reduce, reduce,
+                              with_operands()
+                                  .RemainingRets()
+                                  .Attr<int64_t>("present")
+                                  .Attr<int64_t>("op")
+                                  .Attr<int64_t>("mean")
+                                  .Attr<int64_t>("min")
+                                  .Attr<int64_t>("counted")
+                                  .Attr<int64_t>("fill"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_broadcast, broadcast,
+                              with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_dot, dot,
+                              with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_cumsum, cumsum,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<int64_t>("segments")
+                                  .Attr<int64_t>("reverse"));
+
+#pragma GCC visibility pop
+
+}  // namespace jaxops

@@ -1,0 +1,132 @@
+// Splits a reduction into tasks. Which edges are combined in which order depends on the shapes and
+// the ids alone, never on the number of threads.
+#pragma once
+
+#include "tasks.h"
+
+namespace jaxops {
+
+class Reduction {
+ public:
+  Reduction(const Work& work, Reducer loops, Workers& workers)
+      : w_(work),
+        loops_(loops),
+        workers_(workers),
+        value_bytes_(std::max<int64_t>(4, size_of(work.type))),
+        row_bytes_(work.width * value_bytes_ + 4) {}
+
+  // Sortedness is found out on the way, so no promise about it can be wrong.
+  void run() {
+    if (w_.best.data || !by_runs()) by_scatter();
+  }
+
+ private:
+  // Cuts the edges, not the segments, into equal chunks, so that one giant segment uses every core.
+  bool by_runs() {
+    const int64_t count = task_count((w_.edges + w_.out.rows) * row_bytes_, w_.edges / 32);
+    // A chunk's three rows, and enough more to keep the next chunk's off their cache lines.
+    const int64_t pitch = 3 + (count > 1 ? 128 / row_bytes_ : 0);
+    Scratch scratch;
+    const Partials rows = allocate(scratch, count * pitch, true);
+    Chunk* chunks = scratch.take<Chunk>(count);
+    for (int64_t i = count - 1, next = w_.out.rows; i >= 0; next = chunks[i--].first) {
+      const int64_t begin = part_start(w_.edges, count, i), end = part_start(w_.edges, count, i + 1);
+      chunks[i] = {begin, end, i == 0 ? 0 : first_segment(begin, end, next), next, from(rows, i * pitch)};
+      if (chunks[i].first > next) return false;
+    }
+
+    std::atomic<bool> sorted = true;
+    workers_.run(count, [&](int64_t i) {
+      if (!sorted) return;
+      loops_.clear(w_, chunks[i].rows, 0, 2);
+      if (!loops_.runs(w_, chunks[i])) sorted = false;
+    });
+    if (!sorted) return false;
+
+    // A segment that spans chunks is the last of one, then the first of one or more.
+    for (int64_t i = 0, open = 0; i < count && chunks[i].first < w_.out.rows; ++i) {
+      if (i > 0) loops_.merge(w_, rows, open, rows, i * pitch, 1);
+      if (chunks[i].last == chunks[i].first) continue;
+      loops_.finish(w_, chunks[i].first, rows, open, 1);
+      open = i * pitch + 1;
+    }
+    return true;
+  }
+
+  // Where segments are few, slabs of edges each get a table of their own, and the tables are merged
+  // in order. Threads beyond that share a slab, each taking the edges of one range of segments.
+  void by_scatter() {
+    const int64_t segments = w_.out.rows, table_bytes = segments * row_bytes_;
+    const int64_t tasks = task_count(w_.edges * row_bytes_, 256);
+    int64_t slabs = 1;
+    while (table_bytes <= 4 << 20 && 2 * slabs <= std::min(tasks, w_.edges / (4 * segments))) slabs *= 2;
+    const std::vector<int64_t> bounds =
+        balanced_ranges((std::min(workers_.threads(), tasks) + slabs - 1) / slabs);
+    const int64_t ranges = bounds.size() - 1;
+
+    Scratch scratch;
+    std::vector<Partials> tables(slabs);
+    const bool in_place = size_of(w_.out_type) == value_bytes_;
+    for (int64_t i = in_place; i < slabs; ++i) tables[i] = allocate(scratch, segments, w_.counted);
+    if (in_place) {
+      tables[0] = {w_.out.data, w_.tallies, w_.counted ? scratch.take<int32_t>(segments) : nullptr};
+    }
+
+    workers_.run(slabs * ranges, [&](int64_t task) {
+      const int64_t slab = task / ranges, low = bounds[task % ranges], high = bounds[task % ranges + 1];
+      loops_.clear(w_, tables[slab], low, high - low);
+      loops_.scatter(w_, tables[slab], part_start(w_.edges, slabs, slab),
+                     part_start(w_.edges, slabs, slab + 1), low, high);
+    });
+    if (in_place && slabs == 1 && !w_.counted) return;
+    const int64_t parts = task_count(slabs * table_bytes, segments);
+    workers_.run(parts, [&](int64_t part) {
+      const int64_t low = part_start(segments, parts, part);
+      const int64_t count = part_start(segments, parts, part + 1) - low;
+      for (int64_t i = 1; i < slabs; ++i) loops_.merge(w_, tables[0], low, tables[i], low, count);
+      loops_.finish(w_, low, tables[0], low, count);
+    });
+  }
+
+  // Bounds of ranges of segments that hold about equally many edges, judging by a sample.
+  std::vector<int64_t> balanced_ranges(int64_t count) const {
+    std::vector<int64_t> sample, bounds{0};
+    for (int64_t i = 0, size = 256 * (count - 1); i < size; ++i) {
+      const int64_t id = w_.out.index[part_start(w_.edges, size, i)];
+      if (is_segment(id)) sample.push_back(id);
+    }
+    std::sort(sample.begin(), sample.end());
+    for (int64_t i = 1; i < count && !sample.empty(); ++i) {
+      bounds.push_back(sample[part_start(sample.size(), count, i)]);
+    }
+    bounds.push_back(w_.out.rows);
+    return bounds;
+  }
+
+  bool is_segment(int64_t id) const { return id >= 0 && id < w_.out.rows; }
+
+  int64_t first_segment(int64_t begin, int64_t end, int64_t otherwise) const {
+    for (int64_t e = begin; e < end; ++e) {
+      if (is_segment(w_.out.index[e])) return w_.out.index[e];
+    }
+    return otherwise;
+  }
+
+  Partials allocate(Scratch& scratch, int64_t rows, bool counted) const {
+    return {scratch.take<char>(rows * w_.width * value_bytes_),
+            w_.tallies ? scratch.take<int32_t>(rows * w_.width) : nullptr,
+            counted ? scratch.take<int32_t>(rows) : nullptr};
+  }
+
+  Partials from(Partials p, int64_t row) const {
+    return {static_cast<char*>(p.values) + row * w_.width * value_bytes_,
+            p.tallies ? p.tallies + row * w_.width : nullptr, p.counts + row};
+  }
+
+  const Work& w_;
+  const Reducer loops_;
+  Workers& workers_;
+  const int64_t value_bytes_, row_bytes_;
+};
+
+}  // namespace jaxops

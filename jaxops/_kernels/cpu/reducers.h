@@ -1,0 +1,219 @@
+// The two ways to reduce edges: run by run where ids are sorted, and by scattering where not.
+#pragma once
+
+#include "states.h"
+
+namespace jaxops {
+namespace {
+
+// The end of the run of equal ids that starts at `edge`, or `limit` if that comes first.
+JAXOPS_INLINE inline int64_t run_end(const int32_t* ids, int64_t edge, int64_t limit) {
+  const int32_t id = ids[edge];
+#if defined(__AVX2__)
+  for (; edge + 16 <= limit; edge += 16) {
+    auto same = [&](int64_t at) JAXOPS_INLINE {
+      return _mm256_movemask_ps((__m256)(load<8>(ids + at) == id));
+    };
+    const int both = same(edge) | same(edge + 8) << 8;
+    if (both != 0xffff) return edge + __builtin_ctz(~both);
+  }
+#endif
+  while (edge < limit && ids[edge] == id) ++edge;
+  return edge;
+}
+
+// Reduces edges [begin, end) of a single column, with consecutive edges in a vector's lanes.
+template <class T, Op kOp>
+JAXOPS_INLINE inline State<T, kOp> reduce_column(const T* in, int64_t begin, int64_t end,
+                                                 Mask<T> flip) {
+  using S = State<T, kOp>;
+  const Mask<T> lane = build<Mask<T>>([](int i) JAXOPS_INLINE { return i; });
+  S state = S::identity();
+  for (int64_t e = begin; e < end; e += kLanes<T>) {
+    const S next = S::of_edge(load<kLanes<T>>(in + e), lane + splat<Mask<T>>(e), flip);
+    const Mask<T> inside = lane < splat<Mask<T>>(end - e);
+    state.add({inside ? next.value : S::identity().value, inside ? next.tally : S::identity().tally});
+  }
+  state.fold();
+  return state;
+}
+
+template <class T, Op kOp>
+bool runs(const Work& work, const Chunk& chunk) {
+  using S = State<T, kOp>;
+  const Work w = work;
+  const auto flip = S::flip_of(w);
+  const int32_t* ids = w.out.index;
+  const int64_t block = edges_per_block<T>(w), columns_per_head = w.width / w.heads;
+  const bool in_place = w.out_type != Type::kF16 && w.out_type != Type::kBF16;
+  const Partials results{w.out.data, w.tallies, w.counts};
+
+  // The segment being reduced, where its partial result is, and how many edges it has so far.
+  int64_t segment = chunk.first, row = 0, edges = 0;
+  Partials partials = chunk.rows;
+  auto close = [&](int64_t next) JAXOPS_INLINE {
+    if (segment == chunk.first || segment == chunk.last) chunk.rows.counts[row] = edges;
+    else if (edges == 0) finish_empty<Acc<T>>(work, segment, 1);
+    else if (w.mean || !in_place) finish_filled<Acc<T>>(work, segment, partials, row, 1, edges);
+    if (next > segment + 1) finish_empty<Acc<T>>(work, segment + 1, next - segment - 1);
+  };
+
+  for (int64_t begin = chunk.begin, end; begin < chunk.end; begin = end) {
+    // Summing a long run block by block also keeps its rounding error small.
+    end = run_end(ids, begin, lesser(begin + block, chunk.end));
+    const int64_t id = ids[begin];
+    if (id < 0 || id >= w.out.rows) continue;
+    if (id != segment) {
+      if (id < segment || id > chunk.last) return false;
+      close(id);
+      segment = id, edges = 0;
+      if (id == chunk.last) partials = chunk.rows, row = 1;
+      else if (in_place) partials = results, row = id;
+      else partials = chunk.rows, row = 2;
+    }
+    auto put = [&](auto tile, S state, int64_t column) JAXOPS_INLINE {
+      const int64_t at = row * w.width + column;
+      if (edges == 0) state.template store_to<tile.valid>(partials, at, flip);
+      else state.template add_to<tile.valid>(partials, at, flip);
+    };
+    int64_t taken = end - begin;
+    auto reduce_tile = [&](auto tile, int64_t head, int64_t column) JAXOPS_INLINE {
+      constexpr int kValid = tile.valid, kCount = tile.count;
+      S states[kCount];
+      unrolled<kCount>([&](int i) JAXOPS_INLINE { states[i] = S::identity(); });
+      auto add = [&](int64_t e, const T* in, auto scale) JAXOPS_INLINE {
+        unrolled<kCount>([&](int i) JAXOPS_INLINE {
+          states[i].add(S::of_edge(scale(load<kValid>(in + i * kValid)), splat<Mask<T>>(e), flip));
+        });
+      };
+      auto plain = [](Vec<T> v) JAXOPS_INLINE { return v; };
+      if (!w.in.index) {
+        const T* in = cell<T>(w, w.in, begin, column);
+        const int64_t ahead = (w.width * kAhead + 256) * sizeof(T);
+        for (int64_t e = begin; e < end; ++e, in += w.width) {
+          prefetch<tile.columns * sizeof(T)>(in, ahead);
+          add(e, in, plain);
+        }
+      } else {
+        for (int64_t e = begin; e < end; ++e) {
+          prefetch_cell<T, decltype(tile)>(w, w.in, lesser(e + kAhead, w.edges - 1), column);
+          if (!has_row(w.in, e)) continue;
+          const T* in = cell<T>(w, w.in, e, column);
+          if (!w.weights) add(e, in, plain);
+          else add(e, in, [&](Vec<T> v) JAXOPS_INLINE { return v * weight<T>(w, w.weights, e, head); });
+        }
+      }
+      unrolled<kCount>([&](int i) JAXOPS_INLINE { put(tile, states[i], column + i * kValid); });
+    };
+    if (w.width == 1 && !w.in.index && end + kLanes<T> <= w.edges) {
+      put(Tile<1, 1>{}, reduce_column<T, kOp>(static_cast<T*>(w.in.data), begin, end, flip), 0);
+    } else {
+      for_head_tiles<T, S::kTile>(w, columns_per_head, reduce_tile);
+    }
+    if (w.in.index && w.counted) {
+      for (int64_t e = begin; e < end; ++e) taken -= !has_row(w.in, e);
+    }
+    edges += taken;
+  }
+  close(chunk.last);
+  return true;
+}
+
+template <class T, Op kOp>
+void scatter(const Work& work, Partials partials, int64_t begin, int64_t end, int64_t low,
+             int64_t high) {
+  using S = State<T, kOp>;
+  constexpr int64_t kBatch = 1024;
+  const Work w = work;
+  const auto flip = S::flip_of(w);
+  const int32_t* ids = w.out.index;
+  const Table sums{partials.values, w.out.rows, ids}, tallies{partials.tallies, w.out.rows, ids};
+  const int64_t columns_per_head = w.width / w.heads;
+
+  for (; begin < end; begin += kBatch) {
+    int32_t picked[kBatch + kAhead];
+    int64_t count = 0;
+    for (int64_t e = begin, stop = lesser(begin + kBatch, end); e < stop; ++e) {
+      picked[count] = e;
+      count += (static_cast<uint64_t>(ids[e] - low) < static_cast<uint64_t>(high - low)) &
+               has_row(w.in, e);
+    }
+    for (int64_t i = 0; i < kAhead; ++i) picked[count + i] = begin;
+
+    auto add_tile = [&](auto tile, int64_t head, int64_t column) JAXOPS_INLINE {
+      using Piece = decltype(tile);
+      constexpr int kValid = tile.valid;
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t e = picked[i], later = picked[i + kAhead];
+        if constexpr (kValid > 1) {
+          prefetch_cell<T, Piece>(w, w.in, later, column);
+          prefetch_cell<Acc<T>, Piece>(w, sums, later, column);
+          if constexpr (S::kTallies) prefetch_cell<int32_t, Piece>(w, tallies, later, column);
+        }
+        const T* in = cell<T>(w, w.in, e, column);
+        const int64_t at = ids[e] * w.width + column;
+        auto add = [&](auto adjust) JAXOPS_INLINE {
+          unrolled<tile.count>([&](int j) JAXOPS_INLINE {
+            const Vec<T> v = adjust(load<kValid>(in + j * kValid), column + j * kValid);
+            S::of_edge(v, splat<Mask<T>>(e), flip).template add_to<kValid>(partials, at + j * kValid, flip);
+          });
+        };
+        if (!w.weights && !w.best.data) {
+          add([](Vec<T> v, int64_t) JAXOPS_INLINE { return v; });
+          continue;
+        }
+        const Vec<T> scale = w.weights ? weight<T>(w, w.weights, e, head) : splat<Vec<T>>(1);
+        if (kOp != Op::kSum || !w.best.data) {
+          add([&](Vec<T> v, int64_t) JAXOPS_INLINE { return v * scale; });
+          continue;
+        }
+        if (w.key.data) prefetch_cell<T, Piece>(w, w.key, later, column);
+        add([&](Vec<T> v, int64_t at_column) JAXOPS_INLINE {
+          return keep(gate<T, kValid>(w, e, head, at_column), v * scale);
+        });
+      }
+    };
+    for_head_tiles<T, S::kTile>(w, columns_per_head, add_tile);
+    for (int64_t i = 0; w.counted && i < count; ++i) ++partials.counts[ids[picked[i]]];
+  }
+}
+
+template <class F>
+auto with_type(Type type, F f) {
+  switch (type) {
+    case Type::kF16: return f(F16{});
+    case Type::kBF16: return f(BF16{});
+    case Type::kF32: return f(float{});
+    case Type::kF64: return f(double{});
+    case Type::kI32: return f(int32_t{});
+    default: return f(int64_t{});
+  }
+}
+
+template <class T, Op kOp>
+constexpr Reducer kReducer{runs<T, kOp>, scatter<T, kOp>, clear<Acc<T>, kOp>, merge<Acc<T>, kOp>,
+                           finish<Acc<T>>};
+
+Reducer reducer_for(Type type, Op op) {
+  return with_type(type, [op](auto value) {
+    using T = decltype(value);
+    switch (op) {
+      case Op::kSum: return kReducer<T, Op::kSum>;
+      case Op::kProd: return kReducer<T, Op::kProd>;
+      case Op::kMax: return kReducer<T, Op::kMax>;
+      case Op::kMaxCount: return kReducer<T, Op::kMaxCount>;
+      default: return kReducer<T, Op::kMaxFirst>;
+    }
+  });
+}
+
+EdgeLoop broadcast_for(Type type) {
+  return with_type(type, [](auto value) -> EdgeLoop { return broadcast<decltype(value)>; });
+}
+
+EdgeLoop dot_for(Type type) {
+  return with_type(type, [](auto value) -> EdgeLoop { return dot<decltype(value)>; });
+}
+
+}  // namespace
+}  // namespace jaxops

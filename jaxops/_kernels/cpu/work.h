@@ -1,0 +1,85 @@
+// What passes between the drivers, which split a call into tasks, and the vector loops.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxops {
+
+enum class Type { kF16, kBF16, kF32, kF64, kI32, kI64 };
+
+// kMaxCount also counts the tied edges, and kMaxFirst finds the first of them.
+enum class Op { kSum, kProd, kMax, kMaxCount, kMaxFirst };
+
+// A row-major array that edges read or write. Nothing about `index` is trusted.
+struct Table {
+  void* data = nullptr;
+  int64_t rows = 0;
+  const int32_t* index = nullptr;  // each edge's row; null: edge e has row e
+};
+
+// One kernel call. Every table has `width` columns.
+struct Work {
+  int64_t edges = 0, width = 0;
+  Type type = Type::kF32;  // of the tables that are read
+  Table in, other;         // a dot product reads both
+  Table out;
+  Type out_type = Type::kF32;  // `type`, or half precision where that is float32, or the reverse
+
+  int64_t heads = 1;              // each weight covers width / heads columns
+  const void* weights = nullptr;  // edges x heads, in the accumulator's type
+
+  // With `best`, an edge takes part where key * key_weights is NaN or equals best. Without `key`,
+  // `best` holds int32 numbers of the edges that take part.
+  Table key, best;
+  const void* key_weights = nullptr;
+
+  // Reductions only.
+  Op op = Op::kSum;
+  bool mean = false, min = false;
+  bool counted = false;        // whether the number of edges in a segment affects the result
+  int64_t fill = 0;            // the bits of an empty segment's result, in the accumulator's type
+  int32_t* tallies = nullptr;  // the second result of kMaxCount and kMaxFirst
+  int32_t* counts = nullptr;   // the second result of a mean
+};
+
+// Consecutive rows of partial results. `tallies` and `counts` are null where unused.
+struct Partials {
+  void* values = nullptr;  // in the accumulator's type
+  int32_t* tallies = nullptr;
+  int32_t* counts = nullptr;
+};
+
+// A stretch of edges that, if the ids are sorted, holds only segments `first` to `last`. Those two
+// may go on in neighbouring chunks, so they are left in `rows`; the ones between are finished.
+struct Chunk {
+  int64_t begin, end, first, last;
+  Partials rows;  // segment `first`, segment `last`, and a row of scratch
+};
+
+// The loops for one reduction and type. Rows are given as a start and an offset from it.
+struct Reducer {
+  // Returns false, having written only to the chunk's own segments, if the ids are not sorted.
+  bool (*runs)(const Work&, const Chunk&);
+  // Combines those of edges [begin, end) whose segment is in [low, high) into the segment's row.
+  void (*scatter)(const Work&, Partials, int64_t begin, int64_t end, int64_t low, int64_t high);
+  void (*clear)(const Work&, Partials, int64_t row, int64_t count);
+  void (*merge)(const Work&, Partials into, int64_t to, Partials, int64_t row, int64_t count);
+  // Writes the results of `count` segments from `segment` on. The rows may be the results' own.
+  void (*finish)(const Work&, int64_t segment, Partials, int64_t row, int64_t count);
+};
+
+using EdgeLoop = void (*)(const Work&, int64_t begin, int64_t end);
+
+// The loops compiled for one instruction set.
+struct Loops {
+  Reducer (*reducer)(Type, Op);
+  EdgeLoop (*broadcast)(Type);
+  EdgeLoop (*dot)(Type);
+};
+
+extern const Loops kBaselineLoops;
+#if defined(__x86_64__)
+extern const Loops kAvx2Loops;
+#endif
+
+}  // namespace jaxops

@@ -1,0 +1,1 @@
+"""The segment ops: argument checks, then one canonical form, then the kernels."""

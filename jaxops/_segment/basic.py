@@ -1,0 +1,215 @@
+"""Replacements for the four functions of `jax.ops`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import GatherScatterMode
+from jax.typing import ArrayLike
+
+from jaxops import _kernels as kernels
+from jaxops._arguments import as_choice, as_int
+from jaxops._segment import vjp
+from jaxops._segment.call import Call, Ids, Plan, Sharding, check_call
+from jaxops._segment.indices import as_size
+from jaxops._segment.reduction import run_reduction, widen
+
+Mode = GatherScatterMode | str | None
+
+
+def segment_sum(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode = None,
+    out_sharding: Sharding = None,
+    *,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+) -> jax.Array:
+    """Sums the rows of each segment. An empty segment gives 0.
+
+    Args:
+        data: the rows, of any numeric dtype. Half precision accumulates in float32.
+        segment_ids: an integer id for each row, in any order, or `Segments`. Ids of several
+            dimensions label that many axes. A row whose id is outside `[0, num_segments)` is
+            padding: it adds nothing and its gradient is 0.
+        num_segments: static. By default the largest id plus 1, which traced ids cannot give.
+        indices_are_sorted: accepted and never trusted. The order is found out on the way.
+        unique_indices: accepted and not needed.
+        bucket_size: sums floats in buckets of this many rows first. That keeps long sums over
+            unsorted ids accurate; those over sorted ids always are.
+        mode: `"clip"` moves padding into the first or last segment.
+        out_sharding: the result's sharding on a mesh. By default segments are replicated.
+        axis: the axis of `data` that the ids label.
+        implementation: `"xla"`, `"native"`, or `None` for the fastest that applies.
+        deterministic: whether every run must give the same bits on a GPU too.
+
+    Returns:
+        `data` with the labelled axes replaced by one of length `num_segments`.
+
+    Examples:
+        >>> jaxops.segment_sum(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
+        Array([2., 0., 5.], dtype=float32)
+    """
+    call = check_call(
+        "segment_sum",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    call = _apply_mode(call, mode, bucket_size)
+    if bucket_size is not None and jnp.issubdtype(call.data.dtype, jnp.inexact):
+        return call.run(_bucketed_sum, bucket_size=int(bucket_size))
+    return run_reduction(call, "sum", call.data.dtype, 0)
+
+
+def segment_prod(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode = None,
+    out_sharding: Sharding = None,
+    *,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+) -> jax.Array:
+    """Multiplies the rows of each segment. An empty segment gives 1.
+
+    The gradient is right at zeros. The arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_prod(jnp.array([3.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
+        Array([ 2.,  1., 12.], dtype=float32)
+    """
+    call = check_call(
+        "segment_prod",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    return _apply_mode(call, mode, bucket_size).run(_product)
+
+
+def segment_max(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode = None,
+    out_sharding: Sharding = None,
+    *,
+    fill_value: ArrayLike | None = None,
+    ties: str = "split",
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+) -> jax.Array:
+    """Takes the largest row of each segment, feature by feature. NaN wins.
+
+    Args:
+        fill_value: the result of an empty segment. By default -inf, or the dtype's least value.
+        ties: how tied rows take the gradient: equal shares (`"split"`), the whole of it each
+            (`"all"`), or the first row alone (`"first"`).
+
+    The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_max(jnp.array([3.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
+        Array([  2., -inf,   4.], dtype=float32)
+    """
+    call = check_call(
+        "segment_max",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    call = _apply_mode(call, mode, bucket_size)
+    return run_reduction(call, "max", call.data.dtype, fill_value, ties)
+
+
+def segment_min(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode = None,
+    out_sharding: Sharding = None,
+    *,
+    fill_value: ArrayLike | None = None,
+    ties: str = "split",
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+) -> jax.Array:
+    """Takes the smallest row of each segment, as `segment_max` takes the largest.
+
+    Examples:
+        >>> jaxops.segment_min(jnp.array([3, 2, 4]), jnp.array([2, 0, 2]), fill_value=-1)
+        Array([ 2, -1,  3], dtype=int32)
+    """
+    call = check_call(
+        "segment_min",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    call = _apply_mode(call, mode, bucket_size)
+    return run_reduction(call, "min", call.data.dtype, fill_value, ties)
+
+
+def _apply_mode(call: Call, mode: Any, bucket_size: Any) -> Call:
+    """Checks the arguments that come from `jax.ops`, and clips the ids if `mode` says so."""
+    op, size = call.plan.backend.op, call.plan.size
+    if bucket_size is not None:
+        as_int(op, "bucket_size", bucket_size, minimum=1)
+    if isinstance(mode, GatherScatterMode):
+        mode = "drop" if mode == GatherScatterMode.FILL_OR_DROP else mode.name
+    modes = ("clip", "drop", "fill", "promise_in_bounds")
+    if mode is None or as_choice(op, "mode", mode, modes) != "clip":
+        return call
+    ids = jnp.clip(call.segments.ids, 0, jnp.int32(size) - 1)
+    return call._replace(segments=dataclasses.replace(call.segments, ids=ids))
+
+
+def _bucketed_sum(plan: Plan, x: jax.Array, ids: jax.Array, *, bucket_size: int) -> jax.Array:
+    buckets = -(-ids.size // bucket_size)
+    size = as_size(plan.backend.op, "rows / bucket_size * num_segments", buckets * plan.size)
+    bucket = jnp.arange(ids.size, dtype=np.int32) // min(bucket_size, kernels.MAX_ROWS)
+    apart = jnp.where(kernels.in_range(ids, plan.size), bucket * jnp.int32(plan.size) + ids, -1)
+    sums = vjp.reduce(plan._replace(size=size), "sum", widen(x), apart)
+    return sums.reshape(buckets, plan.size, *x.shape[1:]).sum(0).astype(x.dtype)
+
+
+def _product(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
+    return vjp.product(plan, widen(x), ids).astype(x.dtype)

@@ -1,0 +1,105 @@
+"""Gathering and reducing in one step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxops._arguments import as_array, as_choice
+from jaxops._segment.call import Ids, Sharding, check_call
+from jaxops._segment.indices import as_indices, as_size, narrow
+from jaxops._segment.reduction import float_type, run_reduction
+from jaxops._segment.segments import Segments
+
+_OP = "gather_reduce"
+
+
+def gather_reduce(
+    x: ArrayLike,
+    sources: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    *,
+    reduce: str = "sum",
+    weights: ArrayLike | None = None,
+    fill_value: ArrayLike = 0,
+    ties: str = "split",
+    indices_are_sorted: bool = False,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Reduces `weights[e] * x[sources[e]]` into segment `segment_ids[e]`, for every edge `e`.
+
+    This is message passing, an embedding bag and a sparse matrix product. It never holds a row per
+    edge, forward or backward. Gradients reach `x` and `weights`.
+
+    Args:
+        x: the table, of shape `(nodes, *features)`.
+        sources: the row of `x` that each edge reads. An edge whose source is out of range is
+            padding.
+        segment_ids: each edge's segment, in any order, or `Segments`. Sorted ids are faster.
+        num_segments: required, unless `Segments` carries it.
+        reduce: `"sum"`, `"mean"` (over the number of edges), `"max"` or `"min"`.
+        weights: of a leading part of the shape `(edges, *features)`. So `(edges, heads)` fits `x`
+            of shape `(nodes, heads, features)`.
+        fill_value: the result of a segment with no edge.
+        ties: as in `segment_max`.
+
+    The other arguments are those of `segment_sum`.
+
+    Returns:
+        An array of shape `(num_segments, *features)`.
+
+    Examples:
+        >>> x, sources, targets = jnp.array([1.0, 10.0]), jnp.array([0, 1, 1]), jnp.array([0, 0, 1])
+        >>> jaxops.gather_reduce(x, sources, targets, 3, weights=jnp.array([2.0, 1.0, 0.5]))
+        Array([12.,  5.,  0.], dtype=float32)
+    """
+    kind = as_choice(_OP, "reduce", reduce, ("sum", "mean", "max", "min"))
+    if num_segments is None and not isinstance(segment_ids, Segments):
+        raise ValueError(
+            f"{_OP}: num_segments is required, since inferring it would drop the last segments "
+            "if they have no edge. Pass it (for message passing, x.shape[0]), or pass Segments."
+        )
+    call = check_call(
+        _OP,
+        x,
+        segment_ids,
+        num_segments,
+        0,
+        implementation,
+        deterministic,
+        out_sharding,
+        name="x",
+        labelled=False,
+    )
+    nodes, *features = call.data.shape
+    edges = call.segments.ids.shape
+    index = as_indices(_OP, "sources", sources)
+    if index.shape != edges:
+        raise ValueError(
+            f"{_OP}: sources of shape {index.shape} do not match segment_ids of shape {edges}. "
+            "Pass one of each per edge."
+        )
+    index = narrow(index, as_size(_OP, "the number of rows of x", nodes))
+
+    dtype = call.data.dtype
+    if weights is not None:
+        weights = _as_weights(weights, edges, tuple(features))
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(call.data, weights)
+    dtype = float_type(dtype) if kind == "mean" else dtype
+    return run_reduction(call, kind, dtype, fill_value, ties, index, weights)
+
+
+def _as_weights(value: Any, edges: tuple[int, ...], features: tuple[int, ...]) -> Any:
+    weights = as_array(_OP, "weights", value)
+    if weights.ndim < len(edges) or weights.shape != (edges + features)[: weights.ndim]:
+        raise ValueError(
+            f"{_OP}: weights of shape {weights.shape} are not a leading part of "
+            f"{edges + features}, "
+            f"the edges and then the features of x. For one weight per edge, pass shape {edges}."
+        )
+    return weights

@@ -1,0 +1,97 @@
+"""Checks of ids and other index arrays, which use the values wherever they are known."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._arguments import as_array, as_int
+from jaxops._kernels import MAX_ROWS
+
+
+def as_indices(op: str, name: str, value: Any) -> Any:
+    """Returns an integer array of at least one dimension."""
+    array = as_array(op, name, value)
+    if isinstance(value, list | tuple) and array.size == 0:
+        array = array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: {name} must have an integer dtype, got {array.dtype}. "
+            "Convert it with .astype(jnp.int32)."
+        )
+    if array.ndim == 0:
+        raise ValueError(f"{op}: {name} has shape (), a scalar. Pass an array, one entry each.")
+    as_size(op, f"the size of {name}", array.size)
+    return array
+
+
+def as_size(op: str, name: str, value: Any) -> int:
+    """Returns a static number of rows or segments."""
+    size = as_int(op, name, value, minimum=0)
+    if not jax.export.is_symbolic_dim(size) and size > MAX_ROWS:
+        raise ValueError(f"{op}: {name}={size} is above the limit of 2^31 - 1. Split the input.")
+    return size
+
+
+def known(array: Any) -> np.ndarray | None:
+    """The array's values, unless they are traced or lie in other processes."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return None
+    return np.asarray(jax.device_get(array))
+
+
+def narrow(index: Any, size: int) -> Any:
+    """Returns int32 indices. One outside `[0, size)` stays outside, on the same side."""
+    if index.dtype == np.int32:
+        return index
+    if index.dtype.itemsize < 4:
+        return index.astype(np.int32)
+    limit = MAX_ROWS if jax.export.is_symbolic_dim(size) else size
+    lowest = -1 if jnp.issubdtype(index.dtype, jnp.signedinteger) else 0
+    return index.clip(*np.array([lowest, limit], index.dtype)).astype(np.int32)
+
+
+def infer_num_segments(op: str, ids: Any) -> int:
+    values = known(ids)
+    if values is None:
+        raise ValueError(
+            f"{op}: num_segments=None needs the values of segment_ids, which are traced here. "
+            "Pass num_segments as a static int, or pass jaxops.Segments in place of the ids."
+        )
+    size = max(int(values.max()) + 1, 0) if values.size else 0
+    if size > max(2**24, 16 * values.size):
+        raise ValueError(
+            f"{op}: segment_ids holds {size - 1} among only {values.size} rows, which looks like a "
+            "stray id. Pass num_segments: ids from there on are padding."
+        )
+    return as_size(op, "num_segments", size)
+
+
+def check_sorted(op: str, ids: Any, size: int | None) -> None:
+    """Raises if known ids fall, padding aside. Without a `size`, nothing is padding."""
+    values = known(ids)
+    if values is None or values.size == 0:
+        return
+    values = values.ravel()
+    if size is None and values.min() < 0:
+        at = np.argmax(values < 0)
+        raise ValueError(
+            f"{op}: segment_ids[{at}] = {values[at]} is negative. "
+            "Pass num_segments to treat such rows as padding."
+        )
+    if np.all(values[:-1] <= values[1:]) or jax.export.is_symbolic_dim(size):
+        return
+    real = np.flatnonzero((values >= 0) & (size is None or values < size))
+    falls = np.flatnonzero(values[real[:-1]] > values[real[1:]])
+    if falls.size:
+        i, j = real[falls[0]], real[falls[0] + 1]
+        raise ValueError(
+            f"{op}: segment_ids must be sorted, but segment_ids[{i}] = {values[i]} comes before "
+            f"segment_ids[{j}] = {values[j]}. Sort the rows, or use segment_sum, segment_mean, "
+            "segment_max or segment_min, which take ids in any order."
+        )

@@ -1,0 +1,156 @@
+"""Counts, means and spreads."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops import _kernels as kernels
+from jaxops._arguments import as_int
+from jaxops._kernels import Operands
+from jaxops._segment import vjp
+from jaxops._segment.call import Ids, Plan, Sharding, check_call
+from jaxops._segment.reduction import float_type, run_reduction, widen
+from jaxops._segment.segments import as_segments
+
+
+def segment_count(
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    *,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Counts the rows of each segment, as int32. The arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_count(jnp.array([2, 0, 2, -1]), 4)
+        Array([1, 0, 2, 0], dtype=int32)
+    """
+    op = "segment_count"
+    segments = as_segments(op, segment_ids, num_segments)
+    call = check_call(
+        op, segments.ids, segments, None, 0, implementation, deterministic, out_sharding
+    )
+    return call.run(_count, segments.offsets if implementation is None else None)
+
+
+def segment_mean(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    fill_value: ArrayLike = 0,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Averages the rows of each segment. Integers give floats, and an empty segment `fill_value`.
+
+    The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_mean(jnp.array([2, 5, 9]), jnp.array([0, 0, 2]))
+        Array([3.5, 0. , 9. ], dtype=float32)
+    """
+    call = check_call(
+        "segment_mean",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    return run_reduction(call, "mean", float_type(call.data.dtype), fill_value)
+
+
+def segment_var(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    ddof: int = 0,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """The variance of each segment: its squared deviations over `count - ddof`.
+
+    It is 0 where `count <= ddof`. The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_var(jnp.array([1.0, 5.0, 9.0]), jnp.array([0, 0, 1]), ddof=1)
+        Array([8., 0.], dtype=float32)
+    """
+    call = check_call(
+        "segment_var",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    return call.run(_spread, ddof=as_int("segment_var", "ddof", ddof, minimum=0), root=False)
+
+
+def segment_std(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    ddof: int = 0,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """The square root of `segment_var`. Its gradient at zero variance is 0.
+
+    Examples:
+        >>> jaxops.segment_std(jnp.array([1.0, 5.0, 9.0]), jnp.array([0, 0, 1]))
+        Array([2., 0.], dtype=float32)
+    """
+    call = check_call(
+        "segment_std",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    return call.run(_spread, ddof=as_int("segment_std", "ddof", ddof, minimum=0), root=True)
+
+
+def _count(plan: Plan, _: jax.Array, ids: jax.Array, offsets: jax.Array | None) -> jax.Array:
+    if offsets is not None:
+        return jnp.diff(offsets)
+    return kernels.count(plan.backend, Operands(ids), plan.size)
+
+
+def _spread(plan: Plan, x: jax.Array, ids: jax.Array, *, ddof: int, root: bool) -> jax.Array:
+    x = x.astype(float_type(x.dtype))
+    real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
+    deviation = jnp.where(real, widen(x), 0)
+    # Under a large offset the mean is itself rounded. The second pass removes what that leaves.
+    for _ in range(2):
+        deviation -= vjp.broadcast(plan, vjp.reduce(plan, "mean", deviation, ids), ids)
+    squares = vjp.reduce(plan, "sum", (deviation * deviation.conj()).real, ids)
+
+    rows = kernels.count(plan.backend, Operands(ids), plan.size)
+    freedom = kernels.expand(rows - np.int32(min(ddof, kernels.MAX_ROWS)), x.ndim)
+    spread = jnp.where(freedom > 0, kernels.share(squares, freedom), 0)
+    if root:
+        spread = jnp.where(spread == 0, 0, jnp.sqrt(jnp.where(spread == 0, 1, spread)))
+    return spread.astype(x.real.dtype)

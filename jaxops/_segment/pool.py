@@ -1,0 +1,64 @@
+"""PaddlePaddle's segment pooling."""
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops._arguments import as_choice
+from jaxops._segment.call import Ids, Sharding, check_call, check_real
+from jaxops._segment.indices import as_indices, check_sorted
+from jaxops._segment.reduction import run_reduction
+from jaxops._segment.segments import Segments
+
+
+def segment_pool(
+    x: ArrayLike,
+    segment_ids: Ids,
+    pooltype: str = "SUM",
+    num_segments: int | None = None,
+    *,
+    fill_value: ArrayLike = 0,
+    ties: str = "all",
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Pools consecutive rows, as PaddlePaddle's `segment_pool` does.
+
+    Args:
+        x: the rows, of a floating-point or integer dtype, which the result keeps.
+        segment_ids: sorted ids, or `Segments`. Ids that are known to be out of order raise, and so
+            do negative ones without `num_segments`. Traced ids are grouped rightly in any order.
+        pooltype: `"SUM"`, `"MEAN"`, `"MAX"` or `"MIN"`. An integer mean truncates toward zero.
+        fill_value: the result of an empty segment.
+        ties: as in `segment_max`, but by default each tied row takes the whole gradient.
+
+    The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_pool(jnp.array([4.0, 7.0, -6.0]), jnp.array([0, 0, 2]), "MAX")
+        Array([ 7.,  0., -6.], dtype=float32)
+    """
+    op = "segment_pool"
+    kind = as_choice(op, "pooltype", pooltype, ("SUM", "MEAN", "MAX", "MIN")).lower()
+    call = check_call(
+        op,
+        x,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+        name="x",
+    )
+    check_real(call)
+    if call.data.dtype == np.bool_:
+        raise TypeError(f"{op}: x has dtype bool. Convert it to numbers, or use segment_max.")
+    if not isinstance(segment_ids, Segments):
+        size = None if num_segments is None else call.plan.size
+        check_sorted(op, as_indices(op, "segment_ids", segment_ids), size)
+    elif segment_ids.offsets is None:
+        check_sorted(op, segment_ids.ids, call.plan.size)
+    return run_reduction(call, kind, call.data.dtype, fill_value, ties)

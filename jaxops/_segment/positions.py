@@ -1,0 +1,81 @@
+"""Which row holds a segment's extreme."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxops import _kernels as kernels
+from jaxops._segment.call import Ids, Plan, Sharding, check_call, check_real
+from jaxops._segment.reduction import widen
+
+
+def segment_argmax(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """The row of each segment's maximum, feature by feature, as int32.
+
+    It is the first row on a tie, the first NaN if there is one, and -1 for an empty segment. Under
+    ids of several dimensions, rows are numbered as `ravel` orders them. The arguments are those of
+    `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_argmax(jnp.array([3, 3, 8]), jnp.array([0, 0, 2]))
+        Array([ 0, -1,  2], dtype=int32)
+    """
+    call = check_call(
+        "segment_argmax",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    check_real(call)
+    return call.run(_first_winner, kind="max")
+
+
+def segment_argmin(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """The row of each segment's minimum, by the rules of `segment_argmax`.
+
+    Examples:
+        >>> jaxops.segment_argmin(jnp.array([3, 1, 8]), jnp.array([0, 0, 2]))
+        Array([ 1, -1,  2], dtype=int32)
+    """
+    call = check_call(
+        "segment_argmin",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    check_real(call)
+    return call.run(_first_winner, kind="min")
+
+
+def _first_winner(plan: Plan, x: jax.Array, ids: jax.Array, *, kind: str) -> jax.Array:
+    x = jax.lax.stop_gradient(x if jnp.issubdtype(x.dtype, jnp.floating) else widen(x))
+    o = kernels.Operands(ids, x=x)
+    return kernels.reduce(plan.backend, o, kind, plan.size, ties="first", tally=True)[1]

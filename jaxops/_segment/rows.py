@@ -1,0 +1,97 @@
+"""Linear ops with one result per row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops._arguments import as_array
+from jaxops._segment import vjp
+from jaxops._segment.call import Ids, Plan, Sharding, as_axis, as_flag, check_call
+from jaxops._segment.reduction import widen
+from jaxops._segment.segments import Segments
+
+
+def segment_broadcast(
+    values: ArrayLike,
+    segment_ids: Ids,
+    *,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Gives each row its segment's value, and padding 0: the transpose of `segment_sum`.
+
+    `values` has one entry per segment along `axis`. The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_broadcast(jnp.array([10, 20]), jnp.array([1, 0, 1, -1]))
+        Array([20, 10, 20,  0], dtype=int32)
+    """
+    op = "segment_broadcast"
+    table = as_array(op, "values", values)
+    size = table.shape[as_axis(op, "values", table, axis)]
+    if isinstance(segment_ids, Segments) and segment_ids.num_segments != size:
+        raise ValueError(
+            f"{op}: values of shape {table.shape} have {size} entries along axis {axis}, but the "
+            f"Segments have num_segments={segment_ids.num_segments}. Pass one entry per segment."
+        )
+    call = check_call(
+        op,
+        table,
+        segment_ids,
+        size,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+        name="values",
+        labelled=False,
+    )
+    return call.run(_broadcast, shapes="segments->rows")
+
+
+def segment_cumsum(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    *,
+    reverse: bool = False,
+    axis: int = 0,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """The running sum within each segment, in row order, each row included.
+
+    With `reverse` it runs from the last row. Padding gives 0, and booleans are counted in int32.
+    The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_cumsum(jnp.array([1, 2, 3, 4]), jnp.array([0, 1, 0, 1]))
+        Array([1, 2, 4, 6], dtype=int32)
+    """
+    call = check_call(
+        "segment_cumsum",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        implementation,
+        deterministic,
+        out_sharding,
+    )
+    reverse = as_flag("segment_cumsum", "reverse", reverse)
+    return call.run(_cumsum, shapes="rows->rows", reverse=reverse)
+
+
+def _broadcast(plan: Plan, values: jax.Array, ids: jax.Array) -> jax.Array:
+    table = values if jnp.issubdtype(values.dtype, jnp.inexact) else widen(values)
+    return vjp.broadcast(plan, table, ids).astype(values.dtype)
+
+
+def _cumsum(plan: Plan, x: jax.Array, ids: jax.Array, *, reverse: bool) -> jax.Array:
+    sums = vjp.cumsum((plan, reverse), widen(x), ids)
+    return sums if x.dtype == np.bool_ else sums.astype(x.dtype)

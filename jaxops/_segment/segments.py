@@ -1,0 +1,190 @@
+"""`Segments`: a grouping of rows that knows its number of segments."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops._arguments import as_array
+from jaxops._kernels import in_range
+from jaxops._segment.indices import as_indices, as_size, infer_num_segments, known, narrow
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segments:
+    """Which rows belong to which segment. It goes wherever `segment_ids` goes.
+
+    It is a pytree whose `num_segments` is static, so it passes through `jit` as an ordinary
+    argument. Make one with a `from_*` method. Rows that no segment covers are padding.
+
+    Attributes:
+        ids: each row's segment, as int32. Padding lies outside `[0, num_segments)`.
+        num_segments: the number of segments, empty ones included.
+        offsets: where each segment starts and the last one ends, if it was made from lengths,
+            offsets or starts. Then `segment_pool` need not check the order, nor `segment_count`
+            read the ids.
+
+    Examples:
+        >>> segments = jaxops.Segments.from_lengths([2, 1, 0], num_rows=4)
+        >>> jax.jit(jaxops.segment_sum)(jnp.array([1, 2, 3, 99]), segments)
+        Array([3, 3, 0], dtype=int32)
+        >>> segments.mask
+        Array([ True,  True,  True, False], dtype=bool)
+    """
+
+    ids: jax.Array
+    num_segments: int = dataclasses.field(metadata={"static": True})
+    offsets: jax.Array | None = None
+
+    @property
+    def num_rows(self) -> int:
+        """The number of rows, padding included."""
+        return self.ids.size
+
+    @property
+    def mask(self) -> jax.Array:
+        """True for the rows that are not padding."""
+        return in_range(self.ids, self.num_segments)
+
+    @classmethod
+    def from_ids(
+        cls,
+        segment_ids: "ArrayLike | Segments",
+        num_segments: int | None = None,
+        indices_are_sorted: bool = False,
+    ) -> "Segments":
+        """Groups by one id per row. The order is found out as the rows are read."""
+        found = as_segments("Segments.from_ids", segment_ids, num_segments)
+        return cls(jnp.asarray(found.ids), found.num_segments, found.offsets)
+
+    @classmethod
+    def from_lengths(cls, lengths: ArrayLike, num_rows: int | None = None) -> "Segments":
+        """Groups consecutive rows, `lengths[i]` of them into segment `i`."""
+        op = "Segments.from_lengths"
+        array = _as_vector(op, "lengths", lengths)
+        if (values := known(array)) is None:
+            ends = jnp.cumsum(narrow(array, _required(op, "lengths", num_rows)).clip(0, num_rows))
+            return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
+        _check_not_negative(op, "lengths", values)
+        as_size(op, "the largest of lengths", values.max(initial=0))
+        return _from_offsets(op, "lengths", np.pad(values.cumsum(dtype=np.int64), (1, 0)), num_rows)
+
+    @classmethod
+    def from_offsets(cls, offsets: ArrayLike, num_rows: int | None = None) -> "Segments":
+        """Groups rows `offsets[i]` up to `offsets[i + 1]` into segment `i`, as CSR does."""
+        op = "Segments.from_offsets"
+        array = _as_vector(op, "offsets", offsets)
+        if array.size == 0:
+            raise ValueError(
+                f"{op}: offsets is empty. Pass num_segments + 1 entries, at least [0]."
+            )
+        return _from_offsets(op, "offsets", array, num_rows)
+
+    @classmethod
+    def from_starts(cls, starts: ArrayLike, num_rows: int) -> "Segments":
+        """Groups by each segment's first row, as PyTorch's `EmbeddingBag` does."""
+        op = "Segments.from_starts"
+        array, rows = _as_vector(op, "starts", starts), as_size(op, "num_rows", num_rows)
+        if (values := known(array)) is not None and not jax.export.is_symbolic_dim(rows):
+            _check_offsets(op, "starts", values, rows)
+        return _from_offsets(op, "starts", jnp.append(narrow(array, rows), jnp.int32(rows)), rows)
+
+    @classmethod
+    def from_mask(cls, mask: ArrayLike) -> "Segments":
+        """Groups the true entries of each row of a `(batch, tokens)` mask into one segment."""
+        array = as_array("Segments.from_mask", "mask", mask)
+        if array.ndim != 2:
+            raise ValueError(
+                f"Segments.from_mask: mask has shape {array.shape}. Pass one of (batch, tokens)."
+            )
+        if jnp.issubdtype(array.dtype, jnp.inexact):
+            raise TypeError(
+                f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
+            )
+        batch = jnp.arange(array.shape[0], dtype=np.int32)
+        return cls(jnp.where(array.astype(bool), batch[:, None], -1), array.shape[0])
+
+
+jax.export.register_pytree_node_serialization(
+    Segments,
+    serialized_name="jaxops.Segments",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)
+
+
+def as_segments(op: str, segment_ids: Any, num_segments: Any) -> Segments:
+    """Checks either way of giving a grouping. The ids stay a NumPy array if they came as one."""
+    size = None if num_segments is None else as_size(op, "num_segments", num_segments)
+    offsets = None
+    if isinstance(segment_ids, Segments):
+        if size is not None and size != segment_ids.num_segments:
+            raise ValueError(
+                f"{op}: num_segments={size} contradicts the {segment_ids.num_segments} segments "
+                "of the Segments given. Leave num_segments out."
+            )
+        segment_ids, size, offsets = segment_ids.ids, segment_ids.num_segments, segment_ids.offsets
+    ids = as_indices(op, "segment_ids", segment_ids)
+    size = infer_num_segments(op, ids) if size is None else size
+    return Segments(narrow(ids, size), size, offsets)
+
+
+def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
+    values = known(offsets)
+    if values is not None and num_rows is None:
+        num_rows = max(int(values[-1]), 0)
+    rows = _required(op, name, num_rows)
+    if values is not None and not jax.export.is_symbolic_dim(rows):
+        _check_offsets(op, name, values, rows)
+    offsets, ids = _label_rows(narrow(offsets, rows), rows)
+    return Segments(ids, offsets.shape[0] - 1, offsets)
+
+
+@jax.jit(static_argnums=1)
+def _label_rows(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """Clips offsets into order. A row's segment is the number of offsets up to it, less one."""
+    offsets = jax.lax.cummax(offsets.clip(0, jnp.int32(rows)))
+    marks = jnp.zeros(rows, np.int32).at[offsets].add(1, mode="drop")
+    return offsets, jnp.cumsum(marks) - 1
+
+
+def _as_vector(op: str, name: str, value: Any) -> Any:
+    array = as_indices(op, name, value)
+    if array.ndim != 1:
+        raise ValueError(f"{op}: {name} has shape {array.shape}. Pass a one-dimensional array.")
+    return array
+
+
+def _required(op: str, name: str, num_rows: Any) -> int:
+    if num_rows is None:
+        raise ValueError(
+            f"{op}: num_rows=None needs the values of {name}, which are traced here. "
+            "Pass num_rows as a static int."
+        )
+    return as_size(op, "num_rows", num_rows)
+
+
+def _check_not_negative(op: str, name: str, values: np.ndarray) -> None:
+    if (negative := np.flatnonzero(values < 0)).size:
+        at = negative[0]
+        raise ValueError(f"{op}: {name}[{at}] = {values[at]} is negative. Pass 0 or more.")
+
+
+def _check_offsets(op: str, name: str, values: np.ndarray, rows: int) -> None:
+    _check_not_negative(op, name, values)
+    if (falls := np.flatnonzero(values[:-1] > values[1:])).size:
+        at = falls[0]
+        raise ValueError(
+            f"{op}: {name} must not fall, but {name}[{at}] = {values[at]} is followed by "
+            f"{values[at + 1]}. For rows in any order, use Segments.from_ids."
+        )
+    if values.size and values[-1] > rows:
+        raise ValueError(
+            f"{op}: {name} reach row {values[-1]}, which overruns num_rows={rows}. "
+            f"Pass the data's number of rows, and {name} that stay within it."
+        )

@@ -1,0 +1,136 @@
+"""The `custom_vjp` rules: what each op saves, and how the gradient falls.
+
+Every op here takes rows along axis 0 and flat int32 ids. The other ops are made of these.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _kernels as kernels
+from jaxops._autodiff import differentiable
+from jaxops._kernels import Operands
+from jaxops._segment.call import Plan
+
+
+class _Reduction(NamedTuple):
+    plan: Plan
+    kind: str
+    fill: Any
+    ties: str
+
+
+def reduce(
+    plan: Plan,
+    kind: str,
+    x: jax.Array,
+    ids: jax.Array,
+    sources: jax.Array | None = None,
+    weights: jax.Array | None = None,
+    *,
+    fill: Any = 0,
+    ties: str = "all",
+) -> jax.Array:
+    """The "sum", "mean", "max" or "min" of each segment. An empty sum is 0 whatever `fill` is."""
+    return _reduce(_Reduction(plan, kind, fill, ties), ids, sources, x, weights)
+
+
+def _reduce_kernel(r: _Reduction, o: Operands, tally: bool) -> Any:
+    backend, size = r.plan
+    if r.kind == "sum":
+        return [kernels.total(backend, o, size)]
+    return kernels.reduce(backend, o, r.kind, size, fill=r.fill, ties=r.ties, tally=tally)
+
+
+def _reduce_body(r: _Reduction, ids: Any, sources: Any, x: Any, weights: Any) -> jax.Array:
+    return _reduce_kernel(r, Operands(ids, sources, x, weights=weights), False)[0]
+
+
+def _reduce_fwd(r: _Reduction, ids: Any, sources: Any, x: Any, weights: Any) -> Any:
+    # One pass gives the result and its tally. The kernel's own derivative has the same tie rule.
+    o = Operands(ids, sources, x, weights=weights)
+    results = _reduce_kernel(r, o, kernels.needs_tally(r.kind, r.ties))
+    return results[0], kernels.linearise(r.kind, r.ties, o, results)
+
+
+def _reduce_bwd(r: _Reduction, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    o, divisor = saved
+    o = o._replace(y=kernels.share(cotangent, divisor))
+    backend = r.plan.backend
+    of_weights = None if o.weights is None else kernels.contract(backend, o, "weights", o.weights)
+    return None, None, kernels.contract(backend, o, "x", o.x), of_weights
+
+
+_reduce = differentiable(_reduce_body, _reduce_fwd, _reduce_bwd)
+
+broadcast = differentiable(
+    lambda plan, values, ids: kernels.broadcast(plan.backend, ids, values),
+    lambda plan, values, ids: (broadcast(plan, values, ids), ids),
+    lambda plan, ids, cotangent: (
+        kernels.total(plan.backend, Operands(ids, x=cotangent), plan.size),
+        None,
+    ),
+)
+
+
+def _cumsum_body(static: tuple[Plan, bool], x: jax.Array, ids: jax.Array) -> jax.Array:
+    plan, reverse = static
+    return kernels.cumsum(plan.backend, Operands(ids, x=x), plan.size, reverse)
+
+
+cumsum = differentiable(
+    _cumsum_body,
+    lambda static, x, ids: (cumsum(static, x, ids), ids),
+    lambda static, ids, cotangent: (_cumsum_body((static[0], not static[1]), cotangent, ids), None),
+)
+
+
+def _product_body(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
+    return kernels.reduce(plan.backend, Operands(ids, x=x), "prod", plan.size)[0]
+
+
+def _product_bwd(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    x, ids = saved
+    others = kernels.product_of_others(plan.backend, ids, x, plan.size)
+    return others * kernels.broadcast(plan.backend, ids, cotangent), None
+
+
+product = differentiable(
+    _product_body, lambda plan, x, ids: (product(plan, x, ids), (x, ids)), _product_bwd
+)
+
+
+def exponentials(plan: Plan, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns each segment's peak, the rows less their peak, and each segment's sum of their exps.
+
+    Padding becomes -inf. A segment with nothing above -inf has the peak -inf and, so that it can
+    be divided by, the sum 1. Rows at +inf count as the largest finite number.
+    """
+    x = jnp.where(kernels.expand(kernels.in_range(ids, plan.size), x.ndim), x, -jnp.inf)
+    peak = reduce(plan, "max", jax.lax.stop_gradient(x), ids, fill=-jnp.inf)
+    largest = jnp.finfo(x.dtype).max
+    shift = broadcast(plan, jnp.where(peak == -jnp.inf, 0, jnp.minimum(peak, largest)), ids)
+    shifted = jnp.where(x == jnp.inf, largest, x) - shift
+    total = reduce(plan, "sum", jnp.exp(shifted), ids)
+    return peak, shifted, jnp.where(total == 0, 1, total)
+
+
+def _softmax_body(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
+    _, shifted, total = exponentials(plan, x, ids)
+    return jnp.exp(shifted) * broadcast(plan, 1 / total, ids)
+
+
+def _softmax_fwd(plan: Plan, x: jax.Array, ids: jax.Array) -> Any:
+    out = softmax(plan, x, ids)
+    return out, (out, ids)
+
+
+def _softmax_bwd(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    out, ids = saved
+    weighted = out * jnp.where(out == 0, 0, cotangent)
+    total = kernels.total(plan.backend, Operands(ids, x=weighted), plan.size)
+    return weighted - out * kernels.broadcast(plan.backend, ids, total), None
+
+
+softmax = differentiable(_softmax_body, _softmax_fwd, _softmax_bwd)
