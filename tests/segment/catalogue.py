@@ -1,0 +1,193 @@
+"""Every segment op behind one signature, so that one compiled program can check them all."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxops
+
+from . import reference
+
+REDUCTIONS = ("sum", "mean", "max", "min")
+POOLS = tuple(f"pool_{name}" for name in REDUCTIONS)
+GATHERS = tuple(f"gather_{name}" for name in REDUCTIONS)
+PER_ROW = (*reference.PER_ROW, "broadcast")
+INTEGER = ("argmax", "argmin", "count")
+EVERY_OP = (*REDUCTIONS, "prod", "var", "std", "logsumexp", *PER_ROW, *INTEGER, *POOLS, *GATHERS)
+
+# Compiling is the cost of these tests, so costly ones leave out ops that mirror or are part of
+# others (DISTINCT), or keep only one op of each kind (BASIC).
+DISTINCT = (
+    *("prod", "mean", "max", "std", "logsumexp", "argmax", *PER_ROW),
+    *("gather_sum", "gather_max"),
+)
+BASIC = ("sum", "max", "softmax", "broadcast", "gather_sum")
+
+ROWS, SEGMENTS, WIDTH = 24, 8, 3
+
+
+class Inputs(NamedTuple):
+    """Operands for any op. The probes serve as cotangents and as tangents."""
+
+    x: Any  # (rows, width)
+    table: Any  # (segments, width): what segment_broadcast and gather_reduce read
+    weights: Any  # (rows,)
+    ids: Any  # (rows,)
+    sources: Any  # (rows,)
+    row_probe: Any  # like x
+    segment_probe: Any  # like table
+
+
+def make_inputs(seed=0, rows=ROWS, segments=SEGMENTS, width=WIDTH, dtype=np.float32):
+    """Random operands with unsorted ids, padding of both signs, and segment 2 empty."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(0, max(segments, 1), rows, np.int32)
+    ids[ids == 2] = 0
+    ids[3::11], ids[7::13] = -1, segments
+    sources = rng.integers(0, max(segments, 1), rows, np.int32)
+    sources[5::17], sources[10::19] = segments, -1
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(dtype)
+
+    return Inputs(
+        x=normal(rows, width),
+        table=normal(segments, width),
+        weights=normal(rows),
+        ids=ids,
+        sources=sources,
+        row_probe=normal(rows, width),
+        segment_probe=normal(segments, width),
+    )
+
+
+def call(name, inputs, **options):
+    """Calls one op. It has as many segments as the table has rows."""
+    num_segments = inputs.table.shape[options.get("axis", 0)]
+    family, _, reduce = name.partition("_")
+    if name == "count":
+        return jaxops.segment_count(inputs.ids, num_segments, **options)
+    if name == "broadcast":
+        return jaxops.segment_broadcast(inputs.table, inputs.ids, **options)
+    if family == "pool":
+        return jaxops.segment_pool(inputs.x, inputs.ids, reduce, num_segments, **options)
+    if family == "gather":
+        operands = (inputs.table, inputs.sources, inputs.ids, num_segments)
+        return jaxops.gather_reduce(*operands, reduce=reduce, weights=inputs.weights, **options)
+    return getattr(jaxops, f"segment_{name}")(inputs.x, inputs.ids, num_segments, **options)
+
+
+def operand_names(name):
+    """The fields of `Inputs` that the op is differentiable in."""
+    if name in GATHERS:
+        return ("table", "weights")
+    return () if name in INTEGER else ("table",) if name == "broadcast" else ("x",)
+
+
+def as_function(name, inputs, **options):
+    """The op as a function of its differentiable operands, and those operands."""
+    fields = operand_names(name)
+
+    def function(*operands):
+        return call(name, inputs._replace(**dict(zip(fields, operands, strict=True))), **options)
+
+    return function, tuple(getattr(inputs, field) for field in fields)
+
+
+def cotangent(name, inputs):
+    return inputs.row_probe if name in PER_ROW else inputs.segment_probe
+
+
+def tangents(name, inputs):
+    probes = {
+        "x": inputs.row_probe,
+        "table": inputs.segment_probe,
+        "weights": inputs.row_probe[:, 0],
+    }
+    return tuple(probes[field] for field in operand_names(name))
+
+
+def evaluate(names, inputs, wrap=lambda function: function, **options):
+    """Maps each op to its result followed by its gradients. `wrap` transforms the op first."""
+    results = {}
+    for name in names:
+        function, operands = as_function(name, inputs, **options)
+        if operands:
+            out, pullback = jax.vjp(wrap(function), *operands)
+            results[name] = (out, *pullback(cotangent(name, inputs)))
+        else:
+            results[name] = (wrap(function)(),)
+    return results
+
+
+@functools.cache
+def compiled(names, **options):
+    """`evaluate` under `jit`. Tests that ask for the same program share its compilation."""
+    return jax.jit(functools.partial(evaluate, names, **options))
+
+
+def expected(names, inputs, **options):
+    """What `evaluate` should return, from the float64 loops."""
+    return {name: _expected(name, inputs, options) for name in names}
+
+
+def _expected(name, inputs, options):
+    x, table, weights, ids, sources, *_ = inputs
+    size, probe = len(table), cotangent(name, inputs)
+    family, _, reduce = name.partition("_")
+    if name == "count":
+        return (reference.count(ids, size),)
+    if name == "broadcast":
+        return reference.broadcast(table, ids), reference.value("sum", probe, ids, size)
+    if family == "pool":
+        name, options = reduce, {"fill_value": 0, "ties": "all", **options}
+    forward = {key: value for key, value in options.items() if key != "ties"}
+    backward = {key: value for key, value in options.items() if key != "fill_value"}
+    if family == "gather":
+        operands, shared = (table, sources, ids, size), {"reduce": reduce, "weights": weights}
+        return (
+            reference.gather_reduce(*operands, **shared, **forward),
+            *reference.gather_reduce_gradient(*operands, probe, **shared, **backward),
+        )
+    out = reference.value(name, x, ids, size, **forward)
+    if name in INTEGER:
+        return (out,)
+    return out, reference.gradient(name, x, ids, size, probe, **backward)
+
+
+def assert_close(actual, desired, tolerance=1e-5, label=""):
+    """Requires equal shapes, and errors within `tolerance` of the largest finite value."""
+    actual, desired = np.asarray(actual, np.float64), np.asarray(desired, np.float64)
+    scale = np.abs(desired[np.isfinite(desired)]).max(initial=0) or 1
+    np.testing.assert_allclose(
+        actual, desired, rtol=0, atol=tolerance * scale, err_msg=label, strict=True
+    )
+
+
+def assert_results(actual, desired, tolerance=1e-5):
+    """Compares two results of `evaluate`, and reports every op that differs."""
+    assert actual.keys() == desired.keys()
+    failures = []
+    for name in desired:
+        for i, pair in enumerate(zip(actual[name], desired[name], strict=True)):
+            try:
+                assert_close(*pair, tolerance, f"{name}: {f'gradient {i}' if i else 'value'}")
+            except AssertionError as error:
+                failures.append(str(error))
+    assert not failures, "\n".join(failures)
+
+
+def check(names, inputs, tolerance=1e-5, **options):
+    """Compares the compiled ops with the reference, and returns their results."""
+    results = compiled(names, **options)(inputs)
+    neutral = ("implementation", "deterministic", "indices_are_sorted", "wrap")
+    meaningful = {key: value for key, value in options.items() if key not in neutral}
+    assert_results(results, expected(names, inputs, **meaningful), tolerance)
+    return results
+
+
+def stack(trees, join=np.stack):
+    """Joins matching leaves of several `Inputs` or results."""
+    return jax.tree.map(lambda *leaves: join(leaves), *trees)

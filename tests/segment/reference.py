@@ -1,0 +1,151 @@
+"""The segment ops and their gradients as float64 NumPy loops, one segment at a time.
+
+`op` is a function's name without `segment_`. Data is `(rows, ...)` and ids are `(rows,)`.
+"""
+
+import numpy as np
+
+PER_ROW = ("softmax", "log_softmax", "cumsum")
+
+# What an empty segment gets or, for a per-row op, a padding row. Zero where not listed.
+_UNTOUCHED = {
+    "prod": 1.0,
+    "max": -np.inf,
+    "min": np.inf,
+    "logsumexp": -np.inf,
+    "log_softmax": -np.inf,
+    "argmax": -1.0,
+    "argmin": -1.0,
+}
+
+
+def members(ids, num_segments):
+    """Maps each segment that is not empty to its rows, in order."""
+    rows = {}
+    for row, segment in enumerate(np.asarray(ids).tolist()):
+        if 0 <= segment < num_segments:
+            rows.setdefault(segment, []).append(row)
+    return {segment: np.array(found) for segment, found in rows.items()}
+
+
+@np.errstate(all="ignore")
+def value(op, data, ids, num_segments, *, fill_value=None, **options):
+    """The result of `segment_<op>`. `options` are `ddof` and `reverse`."""
+    data = np.asarray(data, np.float64)
+    length = len(data) if op in PER_ROW else num_segments
+    fill = _UNTOUCHED.get(op, 0.0) if fill_value is None else fill_value
+    out = np.full((length, *data.shape[1:]), fill, np.float64)
+    for segment, rows in members(ids, num_segments).items():
+        result = _value(op, data[rows], **options)
+        out[rows if op in PER_ROW else segment] = rows[result] if "arg" in op else result
+    return out
+
+
+@np.errstate(all="ignore")
+def gradient(op, data, ids, num_segments, cotangent, **options):
+    """The pullback of `cotangent` to the data. `options` are `ties`, `ddof` and `reverse`."""
+    data, cotangent = np.asarray(data, np.float64), np.asarray(cotangent, np.float64)
+    out = np.zeros_like(data)
+    for segment, rows in members(ids, num_segments).items():
+        own = cotangent[rows if op in PER_ROW else segment]
+        out[rows] = _gradient(op, data[rows], own, **options)
+    return out
+
+
+def count(ids, num_segments):
+    """The result of `segment_count`."""
+    return value("sum", np.ones(len(ids)), ids, num_segments)
+
+
+def broadcast(values, ids):
+    """The result of `segment_broadcast`. Its gradient is `value("sum", ...)`."""
+    values = np.asarray(values, np.float64)
+    out = np.zeros((len(ids), *values.shape[1:]))
+    for segment, rows in members(ids, len(values)).items():
+        out[rows] = values[segment]
+    return out
+
+
+@np.errstate(all="ignore")
+def gather_reduce(x, sources, ids, num_segments, *, reduce="sum", weights=None, fill_value=0):
+    """The result of `gather_reduce`."""
+    rows, scale, ids = _edges(x, sources, ids, weights)
+    return value(reduce, scale * rows, ids, num_segments, fill_value=fill_value)
+
+
+@np.errstate(all="ignore")
+def gather_reduce_gradient(
+    x, sources, ids, num_segments, cotangent, *, reduce="sum", weights=None, ties="split"
+):
+    """The pullback of `cotangent` to `x` and to `weights`, which is `None` without weights."""
+    rows, scale, ids = _edges(x, sources, ids, weights)
+    of_edges = gradient(reduce, scale * rows, ids, num_segments, cotangent, ties=ties)
+    real = (ids >= 0) & (ids < num_segments)
+    of_x = value("sum", (scale * of_edges)[real], np.asarray(sources)[real], len(x))
+    if weights is None:
+        return of_x, None
+    of_weights = (rows * of_edges).sum(tuple(range(np.ndim(weights), rows.ndim)))
+    of_weights[~real] = 0
+    return of_x, of_weights
+
+
+def _edges(x, sources, ids, weights):
+    """A row and a broadcastable weight for each edge, and ids with bad sources as padding."""
+    rows = broadcast(x, sources)
+    scale = np.ones(len(rows)) if weights is None else np.asarray(weights, np.float64)
+    scale = scale.reshape(scale.shape + (1,) * (rows.ndim - scale.ndim))
+    sources = np.asarray(sources)
+    ids = np.where((sources >= 0) & (sources < len(x)), np.asarray(ids).astype(np.int64), -1)
+    return rows, scale, ids
+
+
+def _value(op, rows, ddof=0, reverse=False):
+    match op:
+        case "sum" | "prod" | "mean" | "max" | "min" | "argmax" | "argmin":
+            return getattr(np, op)(rows, axis=0)
+        case "var" | "std":
+            return getattr(np, op)(rows, axis=0, ddof=ddof) if len(rows) > ddof else 0
+        case "logsumexp":
+            return np.logaddexp.reduce(rows, axis=0)
+        case "log_softmax":
+            total = _value("logsumexp", rows)
+            return np.where(total == -np.inf, -np.inf, rows - total)
+        case "softmax":
+            return np.exp(_value("log_softmax", rows))
+        case "cumsum":
+            return np.cumsum(rows[::-1], axis=0)[::-1] if reverse else np.cumsum(rows, axis=0)
+    raise KeyError(op)
+
+
+def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False):
+    match op:
+        case "sum":
+            return cotangent
+        case "mean":
+            return cotangent / len(rows)
+        case "prod":
+            others = [np.delete(rows, i, axis=0).prod(axis=0) for i in range(len(rows))]
+            return cotangent * np.array(others)
+        case "max" | "min":
+            wins = (rows == _value(op, rows)) | np.isnan(rows)
+            if ties == "first":
+                wins &= np.cumsum(wins, axis=0) == 1
+            return np.where(wins, cotangent / (wins.sum(axis=0) if ties == "split" else 1), 0)
+        case "var":
+            if len(rows) <= ddof:
+                return 0
+            return cotangent * 2 * (rows - rows.mean(axis=0)) / (len(rows) - ddof)
+        case "std":
+            std = _value("std", rows, ddof)
+            return np.where(std == 0, 0, _gradient("var", rows, cotangent, ddof=ddof) / (2 * std))
+        case "logsumexp":
+            return cotangent * _value("softmax", rows)
+        case "softmax":
+            shares = _value("softmax", rows)
+            return shares * (cotangent - (shares * cotangent).sum(axis=0))
+        case "log_softmax":
+            full = cotangent - _value("softmax", rows) * cotangent.sum(axis=0)
+            return np.where((rows == -np.inf).all(axis=0), 0, full)
+        case "cumsum":
+            return _value("cumsum", cotangent, reverse=not reverse)
+    raise KeyError(op)

@@ -1,0 +1,154 @@
+"""Bad arguments raise, and the message names the function, the argument and its value."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import Segments
+
+from . import catalogue
+from .catalogue import EVERY_OP, GATHERS, POOLS, make_inputs
+
+X, IDS = np.ones((3, 2), np.float32), np.int32([0, 0, 1])
+THREE_SEGMENTS = np.int32([1, 1, 1])
+
+
+def assert_raises(call, *words):
+    with pytest.raises((ValueError, TypeError)) as caught:
+        call()
+    missing = [word for word in words if not re.search(word, str(caught.value))]
+    assert not missing, f"{missing} not in: {caught.value}"
+
+
+def function_name(name):
+    return (
+        "gather_reduce"
+        if name in GATHERS
+        else "segment_pool"
+        if name in POOLS
+        else f"segment_{name}"
+    )
+
+
+ONE_OF_EACH = [name for name in EVERY_OP if name not in POOLS[1:] + GATHERS[1:]]
+SORTED = make_inputs()._replace(ids=np.arange(catalogue.ROWS, dtype=np.int32) // 3)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_arguments_that_every_op_takes(name):
+    def fails(*words, ids=SORTED.ids, **options):
+        inputs = SORTED._replace(ids=ids)
+        assert_raises(lambda: catalogue.call(name, inputs, **options), function_name(name), *words)
+
+    fails("segment_ids", "float32", ids=np.float32(SORTED.ids))
+    fails("segment_ids", "bool", ids=SORTED.ids > 0)
+    fails("segment_ids", "None", ids=None)
+    fails("implementation", "'fast'", "xla", "native", implementation="fast")
+    fails("deterministic", "'no'", deterministic="no")
+    if name not in ("count", "broadcast"):
+        fails("segment_ids", "23", "24", ids=SORTED.ids[1:])
+        fails("segment_ids", r"\(24, 1\)", ids=SORTED.ids[:, None])
+    fails("5", "8", ids=Segments.from_ids(SORTED.ids, 5))
+
+
+# (call, patterns that the message must hold)
+CASES = {
+    "pooltype": (lambda: jaxops.segment_pool(X, IDS, "AVG"), "pooltype", "AVG", "MEAN"),
+    "count as pooltype": (lambda: jaxops.segment_pool(X, IDS, 2), "pooltype", "2", "SUM"),
+    "ties": (lambda: jaxops.segment_max(X, IDS, ties="last"), "ties", "last", "split"),
+    "ties of a sum": (lambda: jaxops.segment_pool(X, IDS, ties="last"), "ties", "last"),
+    "mode": (lambda: jaxops.segment_sum(X, IDS, mode="wrap"), "mode", "wrap", "clip"),
+    "bucket_size": (lambda: jaxops.segment_sum(X, IDS, bucket_size=0), "bucket_size", "0"),
+    "fractional ddof": (lambda: jaxops.segment_var(X, IDS, ddof="1"), "ddof", "1"),
+    "negative ddof": (lambda: jaxops.segment_std(X, IDS, ddof=-1), "ddof", "-1"),
+    "text fill": (lambda: jaxops.segment_mean(X, IDS, fill_value="nan"), "fill_value", "nan"),
+    "NaN fill of integers": (
+        lambda: jaxops.segment_max(IDS, IDS, fill_value=np.nan),
+        *("fill_value", "nan", "int32"),
+    ),
+    "fill out of range": (
+        lambda: jaxops.segment_pool(np.uint8(IDS), IDS, fill_value=-1),
+        *("fill_value", "-1", "uint8"),
+    ),
+    "axis too large": (lambda: jaxops.segment_sum(X, IDS, axis=2), "axis", "2", r"\(3, 2\)"),
+    "axis too small": (lambda: jaxops.segment_sum(X, IDS, axis=-3), "axis", "-3"),
+    "axis of None": (lambda: jaxops.segment_sum(X, IDS, axis=None), "axis", "None"),
+    "axis of values": (lambda: jaxops.segment_broadcast(X, IDS, axis=2), "axis", "2"),
+    "scalar data": (lambda: jaxops.segment_sum(np.float32(1), IDS), "data", r"\(\)"),
+    "text data": (lambda: jaxops.segment_sum("abc", IDS), "data", "abc"),
+    "bool pool": (lambda: jaxops.segment_pool(X > 0, IDS), "x", "bool"),
+    "complex pool": (lambda: jaxops.segment_pool(np.complex64(X), IDS), "x", "complex64"),
+    "negative count": (lambda: jaxops.segment_sum(X, IDS, -1), "num_segments", "-1"),
+    "float count": (lambda: jaxops.segment_sum(X, IDS, 2.0), "num_segments", r"2\.0"),
+    "count beyond int32": (lambda: jaxops.segment_sum(X, IDS, 2**31), "num_segments", "2147483648"),
+    "traced count": (lambda: jax.jit(jaxops.segment_sum)(X, IDS, 2), "num_segments", "static"),
+    "traced ids": (lambda: jax.jit(jaxops.segment_sum)(X, IDS), "num_segments", "traced"),
+    "stray id": (
+        lambda: jaxops.segment_sum(X, np.int32([0, 1, 2**30])),
+        *("segment_ids", "1073741824", "num_segments"),
+    ),
+    "stray 64-bit id": (lambda: jaxops.segment_sum(X, np.int64([0, 1, 2**32])), "4294967296"),
+    "rows beyond int32": (
+        lambda: jax.eval_shape(
+            lambda ids: jaxops.segment_count(ids, 2), jax.ShapeDtypeStruct((2**31,), np.int32)
+        ),
+        "2147483648",
+    ),
+    "unsorted pool": (
+        lambda: jaxops.segment_pool(np.ones(7), np.int32([10, 10, 10, 10, 30, 20, 10])),
+        *("segment_ids", "sorted", r"\b4\b", r"\b5\b", "segment_sum"),
+    ),
+    "unsorted across padding": (
+        lambda: jaxops.segment_pool(np.ones(6), np.int32([10, 10, 10, 30, -1, 20]), "SUM", 40),
+        *(r"\b3\b", r"\b5\b"),
+    ),
+    "unsorted unsigned ids": (lambda: jaxops.segment_pool(X, np.uint8([1, 0, 1])), "sorted"),
+    "unsorted JAX ids": (lambda: jaxops.segment_pool(X, jax.numpy.int32([1, 0, 1])), "sorted"),
+    "negative pool id": (lambda: jaxops.segment_pool(X, IDS - 1), "-1", "num_segments"),
+    "gather without a count": (lambda: jaxops.gather_reduce(X, IDS, IDS), "num_segments"),
+    "reduce": (lambda: jaxops.gather_reduce(X, IDS, IDS, 2, reduce="add"), "reduce", "add", "sum"),
+    "float sources": (lambda: jaxops.gather_reduce(X, X[:, 0], IDS, 2), "sources", "float32"),
+    "short sources": (lambda: jaxops.gather_reduce(X, IDS[:2], IDS, 2), "sources", r"\(2,\)"),
+    "scalar table": (lambda: jaxops.gather_reduce(X[0, 0], IDS, IDS, 2), "x", r"\(\)"),
+    **{
+        f"weights of {shape}": (
+            lambda shape=shape: jaxops.gather_reduce(X, IDS, IDS, 2, weights=np.ones(shape)),
+            *("weights", re.escape(str(shape))),
+        )
+        for shape in [(2,), (3, 5), (3, 2, 1)]
+    },
+    "offsets overrun": (lambda: Segments.from_offsets(np.int32([0, 2, 5]), 3), "offsets", "5", "3"),
+    "offsets beyond the data": (
+        lambda: jaxops.segment_sum(X, Segments.from_offsets(np.int32([0, 2, 5]))),
+        *("5", "3"),
+    ),
+    "offsets fall": (lambda: Segments.from_offsets(np.int32([0, 7, 6, 9])), "offsets", "7", "6"),
+    "unsigned offsets fall": (lambda: Segments.from_offsets(np.uint8([0, 7, 6])), "offsets", "6"),
+    "negative offset": (lambda: Segments.from_offsets(np.int32([-1, 2])), "offsets", "-1"),
+    "no offsets": (lambda: Segments.from_offsets(np.int32([])), "offsets"),
+    "float offsets": (lambda: Segments.from_offsets(np.float32([0, 2])), "offsets", "float32"),
+    "2-D offsets": (lambda: Segments.from_offsets(np.int32([[0, 2]])), "offsets", r"\(1, 2\)"),
+    "traced offsets": (lambda: jax.jit(Segments.from_offsets)(IDS), "num_rows"),
+    "negative length": (lambda: Segments.from_lengths(np.int32([2, -1])), "lengths", "-1"),
+    "lengths overrun": (lambda: Segments.from_lengths(np.int32([4, 5]), 7), "lengths", "9", "7"),
+    "lengths beyond int32": (lambda: Segments.from_lengths(np.int32([2**30] * 4)), "4294967296"),
+    "traced lengths": (lambda: jax.jit(Segments.from_lengths)(IDS), "num_rows"),
+    "negative num_rows": (lambda: Segments.from_lengths(IDS, -1), "num_rows", "-1"),
+    "starts fall": (lambda: Segments.from_starts(np.int32([0, 7, 6]), 9), "starts", "7", "6"),
+    "starts overrun": (lambda: Segments.from_starts(np.int32([0, 7]), 5), "starts", "7", "5"),
+    "1-D mask": (lambda: Segments.from_mask(IDS > 0), "mask", r"\(3,\)"),
+    "traced ids of Segments": (lambda: jax.jit(Segments.from_ids)(IDS), "num_segments"),
+    "contradicted count": (
+        lambda: jaxops.segment_sum(X, Segments.from_lengths(THREE_SEGMENTS), 4),
+        *("num_segments", "4", "3"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_message(case):
+    call, *words = case
+    assert_raises(call, r"^(segment_\w+|gather_reduce|Segments\.from_\w+): ", *words)

@@ -1,0 +1,104 @@
+"""What only `gather_reduce` has: sources, weights and heads."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+
+from . import reference
+from .catalogue import assert_close
+
+NODES, EDGES, SEGMENTS, HEADS, FEATURES = 7, 30, 5, 2, 3
+
+
+@pytest.mark.parametrize(
+    "features, weight_shape",
+    [
+        ((HEADS, FEATURES), None),
+        ((HEADS, FEATURES), (EDGES,)),
+        ((HEADS, FEATURES), (EDGES, HEADS)),
+        ((HEADS, FEATURES), (EDGES, HEADS, FEATURES)),
+        ((), (EDGES,)),
+    ],
+    ids=["no weights", "per edge", "per head", "per feature", "scalar rows"],
+)
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_weights_of_each_shape(reduce, features, weight_shape, implementation):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((NODES, *features), np.float32)
+    probe = rng.standard_normal((SEGMENTS, *features), np.float32)
+    weights = None if weight_shape is None else rng.standard_normal(weight_shape, np.float32)
+    edges = rng.integers(-1, NODES + 1, EDGES), rng.integers(-1, SEGMENTS + 1, EDGES), SEGMENTS
+
+    def op(x, weights):
+        options = {"reduce": reduce, "implementation": implementation}
+        return jaxops.gather_reduce(x, *edges, weights=weights, **options)
+
+    @jax.jit
+    def results(x, weights):
+        out, pullback = jax.vjp(op, x, weights)
+        return out, pullback(probe)
+
+    options = {"reduce": reduce, "weights": weights}
+    desired = (
+        reference.gather_reduce(x, *edges, **options),
+        reference.gather_reduce_gradient(x, *edges, probe, **options),
+    )
+    jax.tree.map(assert_close, results(x, weights), desired)
+
+
+@pytest.mark.parametrize(
+    "reduce, desired",
+    [
+        ("sum", [-16, -1, 3, -1]),
+        ("mean", [-8, -1, 3, -1]),
+        ("max", [4, -1, 3, -1]),
+        ("min", [-20, -1, 3, -1]),
+    ],
+)
+def test_a_small_graph_by_hand(reduce, desired, implementation):
+    """Segment 1's only edge has no source, so it is empty; the mean ignores the weights' total."""
+    out = jaxops.gather_reduce(
+        np.float32([1, 10]),
+        np.int32([0, 1, 2, 0, -1]),
+        np.int32([0, 0, 1, 2, 2]),
+        4,
+        reduce=reduce,
+        weights=np.float32([4, -2, 5, 3, 7]),
+        fill_value=-1,
+        implementation=implementation,
+    )
+    np.testing.assert_array_equal(out, desired)
+
+
+def test_is_a_sparse_matrix_product(implementation):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((SEGMENTS, NODES), np.float32)
+    matrix[matrix < 0.3] = 0
+    x = rng.standard_normal((NODES, FEATURES), np.float32)
+    rows, columns = np.nonzero(matrix)
+    segments = jaxops.Segments.from_lengths(np.count_nonzero(matrix, axis=1))
+    options = {"weights": matrix[rows, columns], "implementation": implementation}
+    assert_close(jaxops.gather_reduce(x, columns, segments, **options), matrix @ x)
+
+
+def test_a_table_with_no_rows_makes_every_edge_padding(implementation):
+    edges = np.int32([0, 1])
+    x = np.zeros((0, 2), np.float32)
+    out = jaxops.gather_reduce(x, edges, edges, 2, fill_value=5, implementation=implementation)
+    np.testing.assert_array_equal(out, np.full((2, 2), 5))
+
+
+def test_the_winner_is_chosen_before_rounding_to_half_precision(implementation):
+    """The largest product, 1.0078125 squared, is not a bfloat16 number."""
+    x = np.array([1.0078125, 1], jnp.bfloat16)
+
+    def loss(x, weights):
+        edges = np.int32([0, 1]), np.int32([0, 0]), 1
+        options = {"reduce": "max", "implementation": implementation}
+        return jaxops.gather_reduce(x, *edges, weights=weights, **options)[0]
+
+    gradients = jax.jit(jax.grad(loss, (0, 1)))(x, x)
+    np.testing.assert_array_equal(np.float32(gradients), [[1.0078125, 0]] * 2)

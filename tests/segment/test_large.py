@@ -1,0 +1,107 @@
+"""Inputs large enough to be split into chunks of rows and tiles of columns."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from . import catalogue
+from .catalogue import make_inputs
+
+ROWS, SEGMENTS = 30_011, 503
+NAMES = ("sum", "max", "softmax", "gather_sum", "gather_min")
+
+
+def skewed(rng):
+    return np.sort((SEGMENTS * rng.random(ROWS) ** 8).astype(int))
+
+
+def with_padding(rng):
+    ids = np.where(rng.random(ROWS) < 0.1, rng.choice([-1, SEGMENTS], ROWS), skewed(rng))
+    ids[:50] = ids[9_000:19_000] = ids[-50:] = -1
+    return ids
+
+
+PATTERNS = {
+    "skewed": skewed,
+    "one giant segment": lambda rng: np.r_[0, np.full(ROWS - 2, 250), SEGMENTS - 1],
+    "mostly empty": lambda rng: np.sort(rng.choice([7, 8, 300, 480], ROWS)),
+    "sorted with padding": with_padding,
+    "unsorted": lambda rng: rng.permutation(with_padding(rng)),
+    # Every chunk is sorted in itself, and only one of the seams between chunks is not.
+    "two sorted halves": lambda rng: np.roll(skewed(rng), 2**14),
+    "last row out of order": lambda rng: np.r_[skewed(rng)[:-1], 0],
+}
+
+
+def large_inputs(pattern, width, dtype=np.float32):
+    """Operands on a coarse grid: float32 sums of them are exact, and long segments have ties."""
+    inputs = make_inputs(rows=ROWS, segments=SEGMENTS, width=width)
+    ids = PATTERNS[pattern](np.random.default_rng(0)).astype(np.int32)
+    floats = {
+        field: (np.round(8 * array) / 8).astype(dtype)
+        for field, array in inputs._asdict().items()
+        if array.dtype == np.float32
+    }
+    return inputs._replace(ids=ids, **floats)
+
+
+@functools.lru_cache(maxsize=16)
+def narrow_case(pattern, width):
+    inputs = large_inputs(pattern, width)
+    return inputs, catalogue.expected(NAMES, inputs)
+
+
+def compare(inputs, desired, implementation):
+    results = catalogue.compiled(tuple(desired), implementation=implementation)(inputs)
+    catalogue.assert_results(results, desired, 1e-4)
+    for name in desired.keys() - {"softmax"}:
+        np.testing.assert_array_equal(results[name][0], desired[name][0], name)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("width", [1, 3, 8])
+def test_narrow_rows(width, pattern, implementation):
+    compare(*narrow_case(pattern, width), implementation)
+
+
+@pytest.mark.parametrize(
+    "width, pattern", [(80, "sorted with padding"), (80, "unsorted"), (200, "one giant segment")]
+)
+def test_wide_rows(width, pattern, implementation):
+    inputs = large_inputs(pattern, width)
+    compare(inputs, catalogue.expected(("sum", "max", "gather_sum"), inputs), implementation)
+
+
+@pytest.mark.parametrize("pattern", ["one giant segment", "unsorted"])
+def test_row_order_survives_chunking(pattern, implementation):
+    inputs = large_inputs(pattern, 3)
+    inputs = inputs._replace(x=np.round(inputs.x))
+    options = {"tolerance": 0, "implementation": implementation}
+    catalogue.check(("argmax", "cumsum", "count"), inputs, **options)
+    catalogue.check(("min", "gather_max"), inputs, ties="first", **options)
+
+
+@pytest.mark.parametrize("pattern", ["one giant segment", "unsorted"])
+def test_partial_results_of_half_precision_are_not_rounded(pattern, implementation):
+    inputs = large_inputs(pattern, 19, np.float16)
+    names = ("sum", "pool_max", "gather_sum")
+    results = catalogue.check(names, inputs, 2**-10, implementation=implementation)
+    for name, (out, *_) in catalogue.expected(names, inputs).items():
+        np.testing.assert_array_equal(results[name][0], np.float16(out), name)
+
+
+@pytest.mark.parametrize("row", [1, 2**14, ROWS - 2])
+def test_nan_survives_the_merging_of_chunks(row, implementation):
+    inputs = large_inputs("one giant segment", 8)
+    inputs.x[row, 5] = np.nan
+    results = catalogue.compiled(NAMES, implementation=implementation)(inputs)
+    desired = catalogue.expected(("sum", "max"), inputs)
+    catalogue.assert_results({name: results[name] for name in desired}, desired)
+
+
+def test_far_more_segments_than_rows(implementation):
+    inputs = make_inputs(rows=50, segments=70_001)
+    names = ("mean", "max", "gather_sum")
+    for ids in (inputs.ids, np.sort(inputs.ids)):
+        catalogue.check(names, inputs._replace(ids=ids), implementation=implementation)

@@ -1,0 +1,94 @@
+"""`axis`, ids of several dimensions, zero-size axes, and inferring the number of segments."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+
+from . import catalogue
+from .catalogue import BASIC, EVERY_OP, GATHERS, PER_ROW, ROWS, SEGMENTS, make_inputs
+
+WITH_AXIS = tuple(name for name in EVERY_OP if name not in (*GATHERS, "count"))
+
+
+@pytest.mark.parametrize(
+    "names, before, ids_shape, after, axis",
+    [
+        (WITH_AXIS, (2,), (4, 6), (3,), 1),
+        (("mean", "argmax", "cumsum", "broadcast"), (2, 3), (ROWS,), (), -1),
+        (("pool_max", "softmax", "broadcast"), (), (2, 3, 4), (), 0),
+    ],
+    ids=["2-D ids in the middle", "last axis", "ids label every axis"],
+)
+def test_ids_label_axes_from_axis_on(names, before, ids_shape, after, axis, implementation):
+    flat = make_inputs(width=int(np.prod(before + after)))
+
+    def arrange(array):
+        """Turns rows by features into the layout under test."""
+        labelled = ids_shape if len(array) == ROWS else (SEGMENTS,)
+        array = np.moveaxis(array.reshape(len(array), *before, *after), 0, len(before))
+        return array.reshape(*before, *labelled, *after)
+
+    fields = ("x", "table", "row_probe", "segment_probe")
+    inputs = flat._replace(
+        ids=flat.ids.reshape(ids_shape), **{name: arrange(getattr(flat, name)) for name in fields}
+    )
+    results = catalogue.compiled(names, axis=axis, implementation=implementation)(inputs)
+    catalogue.assert_results(results, jax.tree.map(arrange, catalogue.expected(names, flat)))
+
+
+def test_count_takes_ids_of_several_dimensions(implementation):
+    out = jaxops.segment_count(np.int32([[0, 2], [2, -1]]), implementation=implementation)
+    np.testing.assert_array_equal(out, np.int32([1, 0, 2]), strict=True)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"rows": 0}, {"segments": 0}, {"width": 0}, {"rows": 0, "segments": 0}], ids=str
+)
+def test_zero_size_axes(sizes, implementation):
+    catalogue.check(EVERY_OP, make_inputs(**sizes), implementation=implementation)
+
+
+def test_one_row_in_one_segment(implementation):
+    inputs = make_inputs(rows=1, segments=1, width=1)
+    catalogue.check((*BASIC, "std", "cumsum"), inputs, implementation=implementation)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_AXIS if name != "broadcast"])
+@pytest.mark.parametrize("ids, desired", [([0, 0, 4], 5), ([], 0)], ids=["some rows", "no rows"])
+def test_num_segments_defaults_to_the_largest_id_plus_one(name, ids, desired):
+    family, _, pooltype = name.partition("_")
+    function = jaxops.segment_pool if family == "pool" else getattr(jaxops, f"segment_{name}")
+    extra = (pooltype,) if family == "pool" else ()
+    x = jax.ShapeDtypeStruct((len(ids), 2), np.float32)
+    out = jax.eval_shape(lambda x: function(x, np.int32(ids), *extra), x)
+    assert out.shape == (len(ids) if name in PER_ROW else desired, 2)
+
+
+def test_only_padding_infers_no_segments():
+    assert jaxops.segment_sum(np.ones((2, 3), np.float32), np.int32([-1, -4])).shape == (0, 3)
+
+
+def test_jax_ids_closed_over_by_jit_count_as_known():
+    ids = jax.numpy.int32([0, 0, 2])
+    out = jax.jit(lambda x: jaxops.segment_pool(x, ids))(np.float32([1, 2, 4]))
+    np.testing.assert_array_equal(out, [3, 0, 4])
+
+
+@pytest.mark.parametrize("rows, count", [(1, 2**24), (2**21, 2**25)])
+def test_the_largest_count_that_is_inferred(rows, count):
+    def shape(largest):
+        ids = np.full(rows, largest, np.int32)
+        return jax.eval_shape(lambda: jaxops.segment_count(ids)).shape
+
+    assert shape(count - 1) == (count,)
+    with pytest.raises(ValueError, match="num_segments"):
+        shape(count)
+
+
+def test_the_element_count_may_exceed_int32(implementation):
+    x = jax.ShapeDtypeStruct((2**26, 64), np.float32)
+    ids = jax.ShapeDtypeStruct((2**26,), np.int32)
+    program = jax.jit(lambda x, ids: jaxops.segment_max(x, ids, 5, implementation=implementation))
+    assert program.lower(x, ids).out_info.shape == (5, 64)

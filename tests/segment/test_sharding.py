@@ -1,0 +1,199 @@
+"""Automatic meshes, explicit meshes and `shard_map`, on four CPU devices."""
+
+import contextlib
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+
+from . import catalogue
+from .catalogue import BASIC, DISTINCT, PER_ROW, Inputs, make_inputs, stack
+
+# A running sum has to see the rows before it.
+LOCAL = tuple(name for name in (*DISTINCT, "count", "pool_min") if name != "cumsum")
+NO_PRODUCT = tuple(name for name in LOCAL if name != "prod")
+BY_ROWS = Inputs(P("d"), P(), P("d"), P("d"), P("d"), P("d"), P())
+FEW, MANY = 28, 4 * 2_053
+
+both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def make_mesh(kind, shape=(4,), names=("d",)):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, names, axis_types=(kind,) * len(shape))
+
+
+def place(inputs, mesh, specs=BY_ROWS):
+    pairs = zip(inputs, specs, strict=True)
+    return Inputs(*(jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in pairs))
+
+
+def check_sharded(names, inputs, mesh, specs=BY_ROWS, **options):
+    """Checks values and gradients, and returns them with the partitioned program's text."""
+    placed = place(inputs, mesh, specs)
+    program = catalogue.compiled(names, **options).lower(placed).compile()
+    results = program(placed)
+    catalogue.assert_results(results, catalogue.expected(names, inputs))
+    return results, program.as_text()
+
+
+def assert_rows_stay_put(text, rows):
+    """No device holds an array with all the rows, however it came by them."""
+    assert not re.findall(rf"\w+\[(?:\d+,)*{rows}(?:,\d+)*\]", text)
+    assert "all-to-all" not in text
+
+
+@pytest.mark.parametrize(
+    "kind, ambient, names, rows",
+    [
+        (AxisType.Auto, False, LOCAL, FEW),
+        (AxisType.Auto, True, NO_PRODUCT, MANY),
+        (AxisType.Explicit, True, LOCAL, FEW),
+        (AxisType.Explicit, False, NO_PRODUCT, MANY),
+    ],
+    ids=["auto, few rows", "auto, set_mesh", "explicit, set_mesh, few rows", "explicit"],
+)
+def test_sharded_rows_are_never_gathered(kind, ambient, names, rows):
+    mesh = make_mesh(kind)
+    with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
+        results, text = check_sharded(names, make_inputs(rows=rows), mesh)
+    assert "all-gather" not in text
+    assert_rows_stay_put(text, rows)
+    for array in jax.tree.leaves(results):
+        assert len(array) != rows or array.addressable_shards[0].data.shape[0] == rows // 4
+
+
+@both_kinds
+def test_results_that_depend_on_row_order(kind):
+    mesh, inputs = make_mesh(kind), make_inputs()
+    inputs = inputs._replace(x=np.sign(inputs.x), table=np.sign(inputs.table))
+    inputs = inputs._replace(weights=np.sign(inputs.weights))
+    placed = place(inputs, mesh)
+    for names, options in [(("cumsum", "argmin"), {}), (("max", "gather_min"), {"ties": "first"})]:
+        results = catalogue.compiled(names, **options)(placed)
+        catalogue.assert_results(results, catalogue.expected(names, inputs, **options))
+
+
+@both_kinds
+def test_nan_and_infinity_cross_devices(kind):
+    inputs = make_inputs()._replace(ids=np.arange(24, dtype=np.int32) % 6)
+    # Segment i has its NaN on device i.
+    inputs.x[[0, 7, 14, 21]], inputs.x[4::6] = np.nan, -np.inf
+    check_sharded(("sum", "max", "pool_min", "argmax"), inputs, make_mesh(kind))
+
+
+@both_kinds
+def test_rows_and_features_on_a_two_dimensional_mesh(kind):
+    mesh = make_mesh(kind, (2, 2), ("d", "f"))
+    rows, table = P("d", "f"), P(None, "f")
+    specs = Inputs(rows, table, P("d"), P("d"), P("d"), rows, table)
+    _, text = check_sharded(BASIC, make_inputs(rows=FEW, width=6), mesh, specs)
+    assert "all-gather" not in text
+
+
+@both_kinds
+def test_replicated_ids_with_sharded_rows(kind):
+    specs = BY_ROWS._replace(ids=P())
+    _, text = check_sharded(("mean", "max", "softmax"), make_inputs(), make_mesh(kind), specs)
+    assert "all-gather" not in text
+
+
+@both_kinds
+def test_deterministic_on_sharded_rows(kind):
+    check_sharded(("sum", "gather_sum"), make_inputs(), make_mesh(kind), deterministic=True)
+
+
+@pytest.mark.parametrize("ambient", [True, False], ids=["PartitionSpec", "NamedSharding"])
+def test_out_sharding(ambient):
+    mesh = make_mesh(AxisType.Explicit)
+    names, inputs = (*BASIC, "argmax", "count", "pool_mean"), make_inputs(rows=FEW)
+    wanted = NamedSharding(mesh, P("d"))
+    with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
+        specs = BY_ROWS._replace(segment_probe=P("d"))
+        options = {"out_sharding": P("d") if ambient else wanted}
+        results, text = check_sharded(names, inputs, mesh, specs, **options)
+    assert_rows_stay_put(text, FEW)
+    for name, (out, *_) in results.items():
+        assert out.sharding.is_equivalent_to(wanted, out.ndim), name
+
+
+def test_out_sharding_is_honoured_by_every_op():
+    mesh = make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        inputs = place(make_inputs(), mesh)
+        for name in catalogue.EVERY_OP:
+            spec = P(None) if name in PER_ROW else P("d")
+            function = functools.partial(catalogue.call, name, out_sharding=spec)
+            assert jax.jit(function).eval_shape(inputs).sharding.spec[0] == spec[0], name
+
+
+@both_kinds
+def test_an_eager_call_with_a_segment_across_two_devices(kind):
+    rows = NamedSharding(make_mesh(kind, (2,)), P("d"))
+    x = jax.device_put(np.arange(1, 9, dtype=np.float32), rows)
+    ids = jax.device_put(np.int32([0, 0, 0, 1, 1, 1, 2, 2]), rows)
+    np.testing.assert_array_equal(jaxops.segment_pool(x, ids), [6, 15, 15])
+
+
+@pytest.mark.parametrize(
+    "names, replicated",
+    [
+        (BASIC, ()),
+        (DISTINCT, ("x", "table", "weights")),
+        (("mean", "max", "gather_max"), ("ids", "sources", "table")),
+    ],
+    ids=["all per device", "replicated data", "replicated ids"],
+)
+def test_shard_map(names, replicated, implementation):
+    """The gradient of a replicated operand is the sum over the devices."""
+    shared = {field: getattr(make_inputs(), field) for field in replicated}
+    devices = [make_inputs(seed)._replace(**shared) for seed in range(4)]
+    specs = Inputs(*(P() if field in replicated else P("d") for field in Inputs._fields))
+    mesh = make_mesh(AxisType.Auto)
+    evaluate = functools.partial(catalogue.evaluate, names, implementation=implementation)
+    program = jax.jit(jax.shard_map(evaluate, mesh=mesh, in_specs=(specs,), out_specs=P("d")))
+    placed = place(stack(devices, np.concatenate)._replace(**shared), mesh, specs)
+
+    desired = {}
+    for name, (out, *gradients) in stack([catalogue.expected(names, d) for d in devices]).items():
+        for gradient, field in zip(gradients, catalogue.operand_names(name), strict=True):
+            if field in replicated:
+                gradient[:] = gradient.sum(axis=0)
+        desired[name] = tuple(np.concatenate(array) for array in (out, *gradients))
+    catalogue.assert_results(program(placed), desired)
+    assert ("@jaxops_" in program.lower(placed).as_text()) == (implementation == "native")
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_gradient_of_a_shard_map_that_splits_the_edges(check_vma, implementation):
+    mesh, inputs = make_mesh(AxisType.Explicit), make_inputs()
+
+    @jax.shard_map(mesh=mesh, in_specs=(BY_ROWS,), out_specs=P(), check_vma=check_vma)
+    def total(inputs):
+        part = catalogue.call("gather_sum", inputs, implementation=implementation)
+        return jax.lax.psum(part, "d")
+
+    @jax.jit
+    def results(inputs):
+        def function(table, weights):
+            return total(inputs._replace(table=table, weights=weights))
+
+        out, pullback = jax.vjp(function, inputs.table, inputs.weights)
+        return {"gather_sum": (out, *pullback(inputs.segment_probe))}
+
+    desired = catalogue.expected(["gather_sum"], inputs)
+    catalogue.assert_results(results(place(inputs, mesh)), desired)
+
+
+@both_kinds
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_native_on_a_partitioned_program_raises(kind, implementation):
+    inputs = place(make_inputs(), make_mesh(kind))
+    with pytest.raises(ValueError, match=r"native.*shard_map"):
+        catalogue.compiled(("sum",), implementation=implementation)(inputs)

@@ -1,0 +1,126 @@
+"""`vmap`, control flow, `checkpoint`, and JAX's debugging modes."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from . import catalogue
+from .catalogue import BASIC, DISTINCT, Inputs, make_inputs, stack
+
+GATHERS = ("gather_mean", "gather_max")
+MAPPED = {
+    "data": (DISTINCT, ("x", "table")),
+    "ids": (DISTINCT, ("ids",)),
+    "everything": ((*BASIC, "argmax", "count", "gather_max"), Inputs._fields),
+    "sources": (GATHERS, ("sources",)),
+    "weights": (GATHERS, ("weights",)),
+}
+
+
+def batch_over(fields, size=2, axis=0):
+    """Inputs that differ only in `fields`: as a list, as one batch, and that batch's axes."""
+    shared = make_inputs()
+    items = [
+        shared._replace(**{field: getattr(make_inputs(seed), field) for field in fields})
+        for seed in range(1, size + 1)
+    ]
+    stacked = stack(items, functools.partial(np.stack, axis=axis))
+    batch = shared._replace(**{field: getattr(stacked, field) for field in fields})
+    return items, batch, Inputs(*(axis if field in fields else None for field in Inputs._fields))
+
+
+@pytest.mark.parametrize("names, fields", MAPPED.values(), ids=MAPPED)
+def test_vmap(names, fields, implementation):
+    items, batch, axes = batch_over(fields, axis=-1 if fields == Inputs._fields else 0)
+    evaluate = functools.partial(catalogue.evaluate, names, implementation=implementation)
+    results = jax.jit(jax.vmap(evaluate, (axes,)))(batch)
+    catalogue.assert_results(results, stack([catalogue.expected(names, item) for item in items]))
+
+
+def test_vmap_over_data_inside_vmap_over_ids(implementation):
+    names = ("mean", "max", "gather_sum")
+    data, data_batch, data_axes = batch_over(("x", "table"))
+    groupings, id_batch, id_axes = batch_over(("ids",), size=3)
+    evaluate = functools.partial(catalogue.evaluate, names, implementation=implementation)
+    nested = jax.vmap(jax.vmap(evaluate, (data_axes,)), (id_axes,))
+    desired = [
+        stack([catalogue.expected(names, item._replace(ids=grouping.ids)) for item in data])
+        for grouping in groupings
+    ]
+    catalogue.assert_results(jax.jit(nested)(data_batch._replace(ids=id_batch.ids)), stack(desired))
+
+
+def test_gradient_of_vmap_over_ids_sums_over_the_batch(implementation):
+    items, batch, _ = batch_over(("ids",))
+
+    @jax.jit
+    def gradients(batch):
+        def of(name):
+            def loss(ids, *operands):
+                inputs = batch._replace(ids=ids)
+                function, _ = catalogue.as_function(name, inputs, implementation=implementation)
+                return jax.numpy.sum(function(*operands) * catalogue.cotangent(name, inputs))
+
+            def total(operands):
+                return jax.vmap(lambda ids: loss(ids, *operands))(batch.ids).sum()
+
+            return jax.grad(total)(catalogue.as_function(name, batch)[1])
+
+        return {name: of(name) for name in BASIC}
+
+    summed = stack([catalogue.expected(BASIC, item) for item in items], sum)
+    catalogue.assert_results(gradients(batch), {name: summed[name][1:] for name in BASIC})
+
+
+@pytest.mark.parametrize("fields", [("x", "table"), ("ids",)], ids=["data", "ids"])
+def test_vmap_over_an_empty_batch(fields, implementation):
+    items, batch, axes = batch_over(fields)
+    batch = batch._replace(**{field: getattr(batch, field)[:0] for field in fields})
+    evaluate = functools.partial(catalogue.evaluate, BASIC, implementation=implementation)
+    desired = jax.tree.map(lambda array: array[None][:0], catalogue.expected(BASIC, items[0]))
+    catalogue.assert_results(jax.jit(jax.vmap(evaluate, (axes,)))(batch), desired)
+
+
+def checkpointed_in_scan(function):
+    def scanned(*operands):
+        def step(carry, _):
+            return carry, jax.checkpoint(function)(*carry)
+
+        return jax.lax.scan(step, operands, length=2)[1][1]
+
+    return scanned
+
+
+def test_gradients_through_scan_and_checkpoint(implementation):
+    options = {"wrap": checkpointed_in_scan, "implementation": implementation}
+    catalogue.check(DISTINCT, make_inputs(), **options)
+
+
+def test_scan_over_ids(implementation):
+    items, batch, _ = batch_over(Inputs._fields)
+    evaluate = functools.partial(catalogue.evaluate, BASIC, implementation=implementation)
+    desired = stack([catalogue.expected(BASIC, item) for item in items])
+    catalogue.assert_results(jax.lax.map(evaluate, batch), desired)
+
+
+def test_no_nan_arises_even_in_an_intermediate(implementation):
+    """Without `jit`, `debug_nans` sees every step, also those that a `where` later hides."""
+    inputs = make_inputs()
+    inputs.x[inputs.ids == 0] = 0
+    masked = inputs._replace(x=np.where(inputs.x == 0, -np.inf, inputs.x))
+    exponentials = ("logsumexp", "softmax", "log_softmax", "max")
+    for names, operands in [(DISTINCT, inputs), (exponentials, masked)]:
+        with jax.disable_jit(), jax.debug_nans():
+            results = catalogue.evaluate(names, operands, implementation=implementation)
+        catalogue.assert_results(results, catalogue.expected(names, operands))
+
+
+def test_no_tracer_leaks(implementation):
+    inputs = make_inputs(rows=5)
+    with jax.checking_leaks():
+        shapes = catalogue.compiled(BASIC, implementation=implementation).eval_shape(inputs)
+    assert jax.tree.map(np.shape, shapes) == jax.tree.map(
+        np.shape, catalogue.expected(BASIC, inputs)
+    )
