@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -65,7 +66,7 @@ def movement(name: str) -> Callable[[Move, Any], jax.Array]:
 def _lowering(on_cpu: bool) -> Callable[..., Any]:
     def lower(x: jax.Array, *, move: Move) -> jax.Array:
         def apply(x: jax.Array) -> jax.Array:
-            return move.apply(x, on_cpu)
+            return _on_bits(lambda bits: move.apply(bits, on_cpu), x)
 
         if x.size == 0:
             return x
@@ -77,3 +78,12 @@ def _lowering(on_cpu: bool) -> Callable[..., Any]:
         return apply(x)
 
     return mlir.lower_fun(lower, multiple_results=False)
+
+
+def _on_bits(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Moves random keys, and the narrow floats whose NaNs XLA would alter, as integers."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(apply(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    if jnp.issubdtype(x.dtype, jnp.floating) and (bits := jnp.finfo(x.dtype).bits) in (8, 16):
+        return apply(x.view(f"uint{bits}")).view(x.dtype)
+    return apply(x)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -67,11 +68,19 @@ class _Shuffle:
 
     def apply(self, x: jax.Array, on_cpu: bool) -> jax.Array:
         axis = self.axis
-        if on_cpu and axis == x.ndim - 1 and not jax.export.is_symbolic_dim(x.shape[axis]):
-            order = np.arange(x.shape[axis], dtype=np.int32).reshape(self.groups, -1).T.ravel()
-            return x.at[..., order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        # XLA's CPU transpose takes up to 13 times as long as a copy, and its gather at most 1.5.
+        if on_cpu and not jax.export.is_symbolic_dim(x.shape[axis]):
+            sources = x.at[(*[slice(None)] * axis, self._sources())]
+            return sources.get(mode="promise_in_bounds", wrap_negative_indices=False)
         matrices = x.reshape(*x.shape[:axis], self.groups, self.size, *x.shape[axis + 1 :])
         return matrices.swapaxes(axis, axis + 1).reshape(x.shape)
+
+    def _sources(self) -> jax.Array | np.ndarray:
+        # Computed indices let the compiler interleave whole vectors of two or four groups. For
+        # other counts the division costs more than reading a constant table.
+        arange = jnp.arange if self.groups in (2, 4) else np.arange
+        index = arange(self.groups * self.size, dtype=np.uint32)
+        return index % self.groups * self.size + index // self.groups
 
     def opposite(self) -> Self:
         return type(self)(self.axis, self.size, self.groups)
