@@ -13,7 +13,7 @@ from benchmarks.tables import SCALING, TITLES
 
 _WON, _LOST, _INK = "#2b7bba", "#d95f02", "#222222"
 # Text stays text, and the ids in the file stay the same from one drawing to the next.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "jaxops", "font.size": 10}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxops", "font.size": 10}
 
 
 def draw(runs: Sequence[Run], path: Path) -> None:

@@ -71,7 +71,12 @@ def _parser() -> argparse.ArgumentParser:
         "or with one of these in their name (jax.ops, torch, embedding_bag)",
     )
     add("--scale", type=_positive, default=1.0, help="multiplies rows, segments and batches")
-    add("--seconds", type=_positive, default=0.15, help="of timed calls a contestant and cell")
+    add(
+        "--seconds",
+        type=_positive,
+        default=0.15 if machine.on_cpu() else 0.04,
+        help="to spend timing each contestant in each cell (default: %(default)s)",
+    )
     add("--save", type=Path, metavar="FILE", help="write the run as JSON, again after every cell")
     add(
         "--report",

@@ -60,14 +60,18 @@ class Rows:
         rows, segments = (max(round(count * scale), 2) for count in (self.rows, self.segments))
         return dataclasses.replace(self, rows=rows, segments=segments)
 
-    def sized(self, scale: float) -> "Rows":
-        """Scales a workload whose input has a row of features for each id."""
-        return self.times(enlarged(scale, 4 * self.rows * self.features))
+    def sized(self, scale: float, itemsize: int = 4) -> "Rows":
+        """Scales a workload whose input is `x`."""
+        return self.times(enlarged(scale, itemsize * self.rows * self.features))
+
+    def sized_as_graph(self, scale: float, itemsize: int = 4) -> "Rows":
+        """Scales a workload whose input is `nodes`."""
+        return self.times(enlarged(scale, itemsize * self.segments * self.features))
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:
         rng = np.random.default_rng(0)
-        weights = np.ones(self.segments)
+        weights: np.ndarray = np.ones(self.segments)
         if self.lengths == "power law":
             weights = np.arange(1, self.segments + 1) ** -0.9
         elif self.lengths == "one giant":

@@ -149,7 +149,8 @@ def _agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
 def _needs_more(lane: Lane, lanes: Sequence[Lane], seconds: float) -> bool:
     if not lane.samples:
         return True
-    if lane.entry.role in ("peer", "limit"):
+    # One short turn could have been bad luck.
+    if lane.entry.role in ("peer", "limit") and sum(lane.samples) > 1.5 * seconds / ROUNDS:
         alike = [o for o in lanes if o.entry.role == lane.entry.role and o.program and o.samples]
         if min(lane.samples) > _OUTCLASSED * min(statistics.median(o.samples) for o in alike):
             return False
@@ -163,8 +164,10 @@ def _turn(program: Program, first_call: float, seconds: float) -> list[float]:
         _wait_until_idle()
         if first_call < _LONG_CALL:
             _time(program, 1)
+    elif (single := _time(program, 1)) > _GPU_BATCH:
+        return [single]
     else:
-        calls = min(math.ceil(_GPU_BATCH / _time(program, 1)), 50)
+        calls = min(math.ceil(_GPU_BATCH / single), 50)
     deadline = time.perf_counter() + seconds
     samples = [_time(program, calls)]
     while time.perf_counter() + samples[-1] * calls < deadline:

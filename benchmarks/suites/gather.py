@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxops
 from benchmarks.contestants import Contestant, Function, to_torch
-from benchmarks.data import Rows, enlarged
+from benchmarks.data import Rows
 from benchmarks.harness import Workload
 from benchmarks.machine import on_cpu, torch
 from benchmarks.suites.pooling import embedding_bag, jax_ops, sum_and_max
@@ -15,7 +15,7 @@ GRAPH = Rows(1_000_000, 64, 100_000, "power law")
 
 
 def workloads(scale: float) -> Iterator[Workload]:
-    graph = GRAPH.times(enlarged(scale, 4 * GRAPH.segments * GRAPH.features))
+    graph = GRAPH.sized_as_graph(scale)
     yield Workload("gather", describe(graph), sum_and_max(functools.partial(_contestants, graph)))
 
 

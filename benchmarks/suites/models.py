@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks.contestants import Contestant, Function, Problem, to_torch
-from benchmarks.data import Rows, enlarged, noise
+from benchmarks.data import Rows, noise
 from benchmarks.harness import Cell, Workload
 from benchmarks.machine import torch, torch_geometric
 from benchmarks.suites.gather import adjacency, describe, gather_reduce
@@ -24,7 +24,7 @@ _TOLERANCES = (1e-3, 3e-2)
 
 def workloads(scale: float) -> Iterator[Workload]:
     # A step holds several arrays the size of the node features, so half the usual growth will do.
-    graph = GRAPH.times(enlarged(scale, 2 * 4 * GRAPH.segments * GRAPH.features))
+    graph = GRAPH.sized_as_graph(scale, itemsize=8)
     cells = [
         Cell("sage step", functools.partial(_sage, graph), _TOLERANCES),
         Cell("gat step", functools.partial(_gat, graph), _TOLERANCES),

@@ -50,7 +50,7 @@ def unsorted_ids(scale: float) -> Iterator[Workload]:
 
 def bfloat16(scale: float) -> Iterator[Workload]:
     for name, rows in WORKLOADS.items():
-        yield _workload(name, rows.sized(scale), _halved, tolerances=(1e-2, 1e-2))
+        yield _workload(name, rows.sized(scale, itemsize=2), _halved, tolerances=(1e-2, 1e-2))
 
 
 def small_inputs(scale: float) -> Iterator[Workload]:

@@ -15,17 +15,16 @@ SCORES = Rows(2_000_000, 8, 200_000, "power law")
 
 
 def workloads(scale: float) -> Iterator[Workload]:
-    shape, both = _sizes(MESSAGES, scale, _pool)
+    shape, both = _sizes(MESSAGES.sized(scale), _pool)
     yield Workload("pooling", str(shape), pooling.sum_and_max(both, tolerances=None))
-    shape, both = _sizes(GRAPH, scale, _gather)
+    shape, both = _sizes(GRAPH.sized_as_graph(scale), _gather)
     yield Workload("gather", gather.describe(shape), pooling.sum_and_max(both, tolerances=None))
-    shape, both = _sizes(SCORES, scale, _softmax)
+    shape, both = _sizes(SCORES.sized(scale), _softmax)
     yield Workload("softmax", str(shape), [Cell(softmax.OP, both, tolerances=None)])
 
 
-def _sizes(base: Rows, scale: float, contestant: Function) -> tuple[Rows, Function]:
+def _sizes(small: Rows, contestant: Function) -> tuple[Rows, Function]:
     """Returns the larger workload, and a function that gives the contestant at both sizes."""
-    small = base.sized(scale)
     large = small.times(10)
     sizes = [
         functools.partial(contestant, large, "jaxops", "ours"),
