@@ -1,17 +1,18 @@
 """What `EmbeddingBag` checks and computes, for both flavours of Flax."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers._pooling import Ids, as_segments, common_dtype
+from flax_layers._pooling import common_dtype
 from jaxops._arguments import as_array, as_choice, as_int
+from jaxops._segment.call import Ids
+from jaxops._segment.indices import as_indices, known, narrow
+from jaxops._segment.segments import as_segments
 
 _OP = "EmbeddingBag"
 
@@ -53,27 +54,22 @@ def embedding_bag(
     **options: Any,
 ) -> jax.Array:
     """Reduces the rows that each bag names, by the layer's `mode`, `padding_idx` and `dtype`."""
-    words = as_array(_OP, "tokens", tokens)
-    if not jnp.issubdtype(words.dtype, jnp.integer):
-        raise TypeError(f"{_OP}: tokens have dtype {words.dtype}. Pass integer rows of the table.")
-    with jax.ensure_compile_time_eval():
-        bags = _bags(words.shape, segment_ids, num_segments)
-        _check_range(words, bags, len(table))
+    words = as_indices(_OP, "tokens", tokens)
+    bags = _bags(words.shape, segment_ids, num_segments)
+    _check_range(words, bags, len(table))
+    if weights is not None:
+        _check_weights(weights, words.shape, layer.mode)
 
-    sources = jnp.asarray(words)
-    sources = sources.astype(jnp.int64 if sources.dtype.itemsize == 8 else jnp.int32)
+    sources = narrow(words, len(table))
     if layer.padding_idx is not None:
         sources = jnp.where(sources == layer.padding_idx, -1, sources)
     # A narrower dtype is applied to the bags, which spares a copy of the whole table.
     dtype = table.dtype if layer.dtype is None else layer.dtype
     table = table.astype(common_dtype(table, dtype))
-    if weights is not None:
-        weights = _weights(weights, words.shape, layer.mode, table.dtype)
     return jaxops.gather_reduce(
         table,
         sources,
         bags,
-        num_segments,
         reduce=layer.mode,
         weights=weights,
         ties="first",
@@ -90,8 +86,8 @@ def _bags(
                 f"{_OP}: tokens have shape {shape}, but without segment_ids they must be 2-D, one "
                 "bag a row. Pass segment_ids, or Segments.from_starts for PyTorch's offsets."
             )
-        return jaxops.Segments.from_mask(jnp.ones(shape, bool))
-    bags = as_segments(segment_ids, num_segments)
+        segment_ids = jaxops.Segments.from_mask(jnp.ones(shape, bool))
+    bags = as_segments(_OP, segment_ids, num_segments)
     if bags.ids.shape != shape:
         raise ValueError(
             f"{_OP}: tokens have shape {shape}, but segment_ids have shape {bags.ids.shape}. "
@@ -101,12 +97,11 @@ def _bags(
 
 
 def _check_range(tokens: Any, bags: jaxops.Segments, size: int) -> None:
-    if isinstance(tokens, jax.core.Tracer) or not getattr(tokens, "is_fully_addressable", True):
+    if (values := known(tokens)) is None:
         return
-    values = np.asarray(tokens)
     stray = (values < 0) | (values >= size)
-    if stray.any() and not isinstance(mask := bags.mask, jax.core.Tracer):
-        stray &= np.asarray(mask)
+    if stray.any() and (ids := known(bags.ids)) is not None:
+        stray &= (ids >= 0) & (ids < bags.num_segments)
     if stray.any():
         position = np.argwhere(stray)[0].tolist()
         raise ValueError(
@@ -116,7 +111,7 @@ def _check_range(tokens: Any, bags: jaxops.Segments, size: int) -> None:
         )
 
 
-def _weights(weights: ArrayLike, shape: tuple[int, ...], mode: str, dtype: DTypeLike) -> jax.Array:
+def _check_weights(weights: ArrayLike, shape: tuple[int, ...], mode: str) -> None:
     if mode != "sum":
         raise ValueError(f'{_OP}: weights cannot be used with mode={mode!r}. Pass mode="sum".')
     array = as_array(_OP, "weights", weights)
@@ -125,4 +120,3 @@ def _weights(weights: ArrayLike, shape: tuple[int, ...], mode: str, dtype: DType
             f"{_OP}: weights have shape {array.shape}, but tokens have shape {shape}. "
             "Pass one weight for each token."
         )
-    return jnp.asarray(array, dtype)

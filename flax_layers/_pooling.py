@@ -3,10 +3,8 @@
 `options` are the keywords that every segment op takes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from jaxops._arguments import as_array, as_choice, as_int
-
-Ids: TypeAlias = "ArrayLike | jaxops.Segments"
+from jaxops._segment.call import Ids
+from jaxops._segment.segments import as_segments
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "var", "std")
-
-
-def as_segments(segment_ids: Ids, num_segments: int | None) -> jaxops.Segments:
-    """Returns the grouping as `Segments`. The ops check `num_segments` against a given one."""
-    if isinstance(segment_ids, jaxops.Segments):
-        return segment_ids
-    return jaxops.Segments.from_ids(segment_ids, num_segments)
 
 
 def common_dtype(*arrays: Any) -> DTypeLike:
@@ -50,10 +41,11 @@ def segment_reduce(
     **options: Any,
 ) -> jax.Array:
     """Applies one reduction, or several joined on the last axis, with empty segments 0."""
+    segments = as_segments("SegmentReduce", segment_ids, num_segments)
 
     def apply(name: str) -> jax.Array:
         fill = {"fill_value": 0} if name in ("max", "min") else {}
-        return getattr(jaxops, f"segment_{name}")(x, segment_ids, num_segments, **fill, **options)
+        return getattr(jaxops, f"segment_{name}")(x, segments, **fill, **options)
 
     if isinstance(reduce, str):
         return apply(reduce)
@@ -87,9 +79,9 @@ def attention_pool(
 ) -> jax.Array:
     """Weights each head's share of the features by a softmax of `x @ kernel` in each segment."""
     rows = as_array("AttentionPool", "x", x)
-    segments = as_segments(segment_ids, num_segments)
+    segments = as_segments("AttentionPool", segment_ids, num_segments)
     features, heads = kernel.shape
-    mask = segments.mask
+    mask = jnp.asarray(segments.mask)
     if rows.shape[-1:] != (features,) or rows.shape[:-1][: mask.ndim] != mask.shape:
         raise ValueError(
             f"AttentionPool: x has shape {rows.shape}, but segment_ids of shape {mask.shape} and "
@@ -101,6 +93,6 @@ def attention_pool(
     mask = jnp.expand_dims(mask, range(mask.ndim, rows.ndim))
     rows = jnp.where(mask, jnp.asarray(rows, dtype), 0)
     scores = rows @ kernel.astype(dtype)
-    weights = jaxops.segment_softmax(scores, segments, num_segments, **options)
+    weights = jaxops.segment_softmax(scores, segments, **options)
     weighted = rows * jnp.repeat(weights, features // heads, axis=-1)
     return jaxops.segment_sum(weighted, segments, out_sharding=out_sharding, **options)

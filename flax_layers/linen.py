@@ -1,7 +1,5 @@
 """Flax Linen layers. They are channels-last by default, unlike the functions of `jaxops`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from flax_layers import _embedding, _pooling
-from flax_layers._pooling import Ids
+from jaxops._segment.call import Ids, Sharding
 
 __all__ = [
     "AttentionPool",
@@ -141,7 +139,7 @@ class _SegmentLayer(nn.Module, kw_only=True):
     deterministic: bool = False
 
     @nn.nowrap
-    def _options(self, out_sharding: Any) -> dict[str, Any]:
+    def _options(self, out_sharding: Sharding) -> dict[str, Any]:
         return {
             "implementation": self.implementation,
             "deterministic": self.deterministic,
@@ -176,7 +174,7 @@ class SegmentPool(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         count = self.num_segments if num_segments is None else num_segments
         options = self._options(out_sharding)
@@ -218,7 +216,7 @@ class SegmentReduce(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         count = self.num_segments if num_segments is None else num_segments
         options = self._options(out_sharding)
@@ -262,7 +260,7 @@ class AttentionPool(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         shape = self.in_features, self.num_heads
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
@@ -321,7 +319,7 @@ class EmbeddingBag(_SegmentLayer):
         num_segments: int | None = None,
         *,
         weights: ArrayLike | None = None,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         """Returns one row a bag. Without `segment_ids`, each row of 2-D `tokens` is a bag.
 

@@ -4,8 +4,6 @@ Each takes the arguments of its namesake in `flax_layers.linen`, where they are 
 names its variables alike. Those with parameters also take `rngs`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from flax_layers import _embedding, _pooling, linen
-from flax_layers._pooling import Ids
+from jaxops._segment.call import Ids, Sharding
 
 __all__ = list(linen.__all__)
 
@@ -133,7 +131,7 @@ class _SegmentLayer(nnx.Module):
         # `train()` and `eval()` overwrite every attribute named `deterministic`, for dropout.
         self.reproducible = deterministic
 
-    def _options(self, out_sharding: Any) -> dict[str, Any]:
+    def _options(self, out_sharding: Sharding) -> dict[str, Any]:
         return {
             "implementation": self.implementation,
             "deterministic": self.reproducible,
@@ -171,7 +169,7 @@ class SegmentPool(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         count = self.num_segments if num_segments is None else num_segments
         options = self._options(out_sharding)
@@ -213,7 +211,7 @@ class SegmentReduce(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         count = self.num_segments if num_segments is None else num_segments
         options = self._options(out_sharding)
@@ -253,7 +251,7 @@ class AttentionPool(_SegmentLayer):
         segment_ids: Ids,
         num_segments: int | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         kernel, options = self.kernel[...], self._options(out_sharding)
         return _pooling.attention_pool(kernel, x, segment_ids, num_segments, self.dtype, **options)
@@ -298,7 +296,7 @@ class EmbeddingBag(_SegmentLayer):
         num_segments: int | None = None,
         *,
         weights: ArrayLike | None = None,
-        out_sharding: Any = None,
+        out_sharding: Sharding = None,
     ) -> jax.Array:
         """Returns one row a bag. Without `segment_ids`, each row of 2-D `tokens` is a bag."""
         options = self._options(out_sharding)

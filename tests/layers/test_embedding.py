@@ -1,0 +1,166 @@
+"""`EmbeddingBag`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxops import Segments
+from tests.layers.flavours import apply, both, create, initial_params
+
+TABLE = np.array([[1, -8], [1, -2], [4, -5], [50, 60]], np.float32)
+TOKENS = np.array([[1, 0, 3], [3, 3, 3], [2, 2, 0]], np.int32)
+FLAT = TOKENS.ravel()
+
+
+def bag(flavour, *arguments, **settings):
+    layer = create(flavour, "EmbeddingBag", 4, 2, *arguments, **settings)
+    return lambda *inputs, table=TABLE, **keywords: apply(
+        layer, *inputs, params={"embedding": table}, **keywords
+    )
+
+
+@both
+@pytest.mark.parametrize(
+    ("mode", "expected", "gradient"),
+    [
+        ("sum", [[2, -10], [0, 0], [9, -18]], [[2, 2], [1, 1], [2, 2], [0, 0]]),
+        ("MEAN", [[1, -5], [0, 0], [3, -6]], [[5 / 6] * 2, [1 / 2] * 2, [2 / 3] * 2, [0, 0]]),
+        # Tokens 1 and 0 tie in the first bag, and the earlier takes the gradient.
+        ("max", [[1, -2], [0, 0], [4, -5]], [[0, 0], [1, 1], [1, 1], [0, 0]]),
+    ],
+)
+def test_padding_idx_is_left_out_of_values_counts_and_gradients(flavour, mode, expected, gradient):
+    layer = bag(flavour, mode, padding_idx=-1)
+    out, pullback = jax.vjp(lambda table: layer(TOKENS, table=table), TABLE)
+    np.testing.assert_allclose(out, expected, rtol=1e-6)
+    np.testing.assert_allclose(pullback(np.ones((3, 2), np.float32))[0], gradient, rtol=1e-6)
+
+
+@both
+def test_every_way_to_give_the_bags_agrees(flavour):
+    layer, ids = bag(flavour, "sum"), np.array([0, 0, 0, 1, 1, 1, 2, 2, 2], np.int32)
+    for out in (
+        layer(TOKENS),
+        layer(TOKENS.astype(np.uint8)),
+        layer(FLAT[::-1], ids[::-1]),
+        layer(FLAT, Segments.from_starts([0, 3, 6], 9)),
+        layer(TOKENS, Segments.from_mask(np.ones((3, 3), bool))),
+    ):
+        assert out.tolist() == [[52, 50], [150, 180], [9, -18]]
+
+
+@both
+def test_weights_scale_tokens_and_get_a_gradient(flavour):
+    layer = bag(flavour, "sum", padding_idx=3)
+    weights = np.array([[2, 1, 9], [9, 9, 9], [1, 0, -1]], np.float32)
+    out, pullback = jax.vjp(lambda weights: layer(TOKENS, weights=weights), weights)
+    assert out.tolist() == [[3, -12], [0, 0], [3, 3]]
+    assert pullback(np.ones((3, 2), np.float32))[0].tolist() == [[-1, -7, 0], [0] * 3, [-1, -1, -7]]
+
+
+@both
+def test_no_tokens_and_no_bags(flavour):
+    assert bag(flavour)(TOKENS[:, :0]).tolist() == [[0, 0]] * 3
+    assert bag(flavour)(TOKENS, TOKENS, 0).shape == (0, 2)
+
+
+@both
+@pytest.mark.parametrize("stray", [4, -1, 2**32])
+def test_a_known_stray_token_raises_unless_its_row_is_padding(flavour, stray):
+    layer, tokens = bag(flavour), TOKENS.astype(np.int64)
+    tokens[2, 1] = stray
+    for call in (lambda: layer(tokens), jax.jit(lambda: layer(tokens))):
+        with pytest.raises(ValueError, match=rf"tokens\[2, 1\]={stray} is outside.*=4 rows"):
+            call()
+    assert layer(tokens, Segments.from_mask(tokens != stray))[2].tolist() == [2.5, -6.5]
+
+
+@both
+def test_a_traced_stray_token_is_padding(flavour):
+    assert jax.jit(bag(flavour))(np.array([[4, 2, -1]])).tolist() == [[4, -5]]
+
+
+@both
+def test_a_padding_idx_beyond_the_tokens_dtype_matches_none(flavour):
+    layer = create(flavour, "EmbeddingBag", 258, 1, padding_idx=257)
+    table = np.arange(258, dtype=np.float32)[:, None]
+    assert apply(layer, np.ones((1, 2), np.uint8), params={"embedding": table}).tolist() == [[1]]
+
+
+@both
+def test_the_padding_row_starts_as_zeros(flavour):
+    settings = {"embedding_init": jax.nn.initializers.ones, "param_dtype": jnp.bfloat16}
+    layer = create(flavour, "EmbeddingBag", 4, 2, padding_idx=-3, **settings)
+    table = jax.jit(lambda: initial_params(layer, TOKENS))()["embedding"]
+    assert table.dtype == jnp.bfloat16
+    assert table.tolist() == [[1, 1], [0, 0], [1, 1], [1, 1]]
+
+
+def test_partitioning_metadata_survives_zeroing_the_padding_row():
+    ones, axes = jax.nn.initializers.ones, ("rows", None)
+    layer = create(
+        "linen", "EmbeddingBag", 4, 2, "sum", 1, embedding_init=nn.with_partitioning(ones, axes)
+    )
+    box = initial_params(layer, TOKENS)["embedding"]
+    assert (box.names, box.value[:, 0].tolist()) == (axes, [1, 0, 1, 1])
+
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))):
+        initialiser = nnx.with_partitioning(ones, axes)
+        table = create("nnx", "EmbeddingBag", 4, 2, "sum", 1, embedding_init=initialiser).embedding
+    assert table[...].sharding.shard_shape((4, 2)) == (2, 2)
+    assert np.asarray(table[...])[:, 0].tolist() == [1, 0, 1, 1]
+
+
+@both
+def test_dtype_is_that_of_the_result_and_never_narrows_the_sum(flavour):
+    table = np.array([[256], [1], [0], [0]], jnp.bfloat16).repeat(2, axis=1)
+    assert bag(flavour, "sum", dtype=jnp.float32)(TOKENS, table=table)[0].tolist() == [257, 257]
+    assert bag(flavour, "sum", dtype=jnp.bfloat16)(TOKENS).dtype == jnp.bfloat16
+
+
+@both
+def test_the_gradient_holds_no_row_per_token(flavour):
+    layer = create(flavour, "EmbeddingBag", 64, 128, padding_idx=0)
+    table, tokens = np.ones((64, 128), np.float32), np.zeros((256, 4096), np.int32)
+
+    def loss(table, tokens):
+        return jnp.sum(apply(layer, tokens, params={"embedding": table}) ** 2)
+
+    memory = jax.jit(jax.grad(loss)).lower(table, tokens).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < tokens.size * table[0].nbytes / 8
+
+
+@both
+@pytest.mark.parametrize(
+    ("mode", "inputs", "keywords", "error", "message"),
+    [
+        ("sum", [FLAT], {}, ValueError, r"shape \(9,\), but without segment_ids"),
+        ("sum", [FLAT, np.array([0, 3])], {}, ValueError, "from_starts"),
+        ("sum", [TOKENS * 1.0], {}, TypeError, "tokens must have an integer dtype"),
+        ("sum", [TOKENS], {"num_segments": 5}, ValueError, "num_segments"),
+        ("sum", [TOKENS], {"weights": np.ones(9)}, ValueError, r"weights have shape \(9,\)"),
+        ("mean", [TOKENS], {"weights": np.ones((3, 3))}, ValueError, 'Pass mode="sum"'),
+    ],
+)
+def test_bad_inputs_raise(flavour, mode, inputs, keywords, error, message):
+    with pytest.raises(error, match=message):
+        bag(flavour, mode)(*inputs, **keywords)
+
+
+@both
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((0, 2), "num_embeddings=0"),
+        ((4, -1), "features=-1"),
+        ((4, 2, "min"), "mode='min'"),
+        ((4, 2, "sum", 4), "padding_idx=4"),
+        ((4, 2, "sum", -5), "padding_idx=-5"),
+    ],
+)
+def test_bad_settings_raise(flavour, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        create(flavour, "EmbeddingBag", *arguments)

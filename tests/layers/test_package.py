@@ -1,0 +1,51 @@
+"""The two flavours offer the same layers, and Flax stays optional."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from flax_layers import linen, nnx
+
+POSITIONAL = {
+    "ChannelShuffle": "groups data_format",
+    "ChannelUnshuffle": "groups data_format",
+    "TemporalShift": "seg_num shift_ratio data_format convention causal",
+    "StreamingTemporalShift": "shift_ratio data_format convention",
+    "SegmentPool": "pooltype num_segments fill_value ties",
+    "SegmentReduce": "reduce num_segments",
+    "AttentionPool": "in_features num_heads",
+    "EmbeddingBag": "num_embeddings features mode padding_idx",
+}
+
+
+def defaults(function):
+    parameters = inspect.signature(function).parameters
+    flax_own = ("self", "parent", "name", "rngs")
+    return {name: p.default for name, p in parameters.items() if name not in flax_own}
+
+
+def test_every_layer_is_exported():
+    assert linen.__all__ == nnx.__all__ == sorted(POSITIONAL)
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+def test_flavours_take_the_same_arguments(name):
+    first, second = getattr(linen, name), getattr(nnx, name)
+    assert defaults(first.__init__) == defaults(second.__init__)
+    assert list(defaults(first.__call__).items()) == list(defaults(second.__call__).items())
+    order = POSITIONAL[name].split()
+    for layer in (first, second):
+        assert list(defaults(layer.__init__))[: len(order)] == order
+
+
+def test_without_flax_jaxops_imports_and_the_layers_say_what_to_install():
+    program = (
+        "import sys; sys.modules['flax'] = None; "
+        "import jaxops; print('imported'); import flax_layers.nnx"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "imported\n"
+    assert "ModuleNotFoundError: flax_layers needs Flax" in result.stderr
+    assert "pip install" in result.stderr
