@@ -133,7 +133,7 @@ def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False):
             return np.where(wins, cotangent / (wins.sum(axis=0) if ties == "split" else 1), 0)
         case "var":
             if len(rows) <= ddof:
-                return 0
+                return np.zeros_like(rows)
             return cotangent * 2 * (rows - rows.mean(axis=0)) / (len(rows) - ddof)
         case "std":
             std = _value("std", rows, ddof)

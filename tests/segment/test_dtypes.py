@@ -163,3 +163,22 @@ def test_numpy_64_bit_indices_do_not_wrap_without_x64(wide, implementation):
 def test_float64_numpy_data_becomes_float32_without_x64(implementation):
     out = jaxops.segment_sum(np.array([1.0, 2.0]), np.array([0, 0]), implementation=implementation)
     np.testing.assert_array_equal(out, np.float32([3]), strict=True)
+
+
+def test_booleans_are_counted_or_refused_but_never_summed_to_true():
+    try:
+        out = jaxops.segment_sum(np.array([True, True, False]), np.int32([0, 0, 1]))
+    except TypeError as error:
+        assert "bool" in str(error)
+    else:
+        assert out.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("pooltype", ["SUM", "MAX"])
+def test_a_fill_value_beyond_the_dtype_rounds_or_is_refused_without_a_warning(pooltype):
+    try:
+        out = jaxops.segment_pool(np.float16([1]), np.int32([1]), pooltype, fill_value=-1e9)
+    except ValueError as error:
+        assert "fill_value" in str(error)
+    else:
+        assert out.tolist() == [-np.inf, 1]

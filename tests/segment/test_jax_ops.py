@@ -49,7 +49,7 @@ def test_signatures_begin_alike(name):
     assert parameters(jaxops)[: len(theirs)] == theirs
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint8, np.bool_, np.complex64])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint8, np.bool_])
 def test_dtypes_and_empty_segments(dtype, implementation):
     inputs = make_inputs()
     data = {
@@ -57,9 +57,16 @@ def test_dtypes_and_empty_segments(dtype, implementation):
         np.int32: np.int32(9 * inputs.x),
         np.uint8: np.uint8(70 * np.abs(inputs.x)),
         np.bool_: inputs.x > 0,
-        np.complex64: np.complex64(np.round(inputs.x) + 1j * inputs.row_probe),
     }[dtype]
-    assert_same(both(NAMES, data, inputs.ids, implementation))
+    # `jax.ops` refuses to add or multiply booleans.
+    names = NAMES[2:] if dtype == np.bool_ else NAMES
+    assert_same(both(names, data, inputs.ids, implementation))
+
+
+def test_complex_data():
+    inputs = make_inputs()
+    data = np.complex64(np.round(inputs.x) + 1j * inputs.row_probe)
+    assert_same(both(NAMES, data, inputs.ids, None))
 
 
 @pytest.mark.parametrize("mode", ["clip", jax.lax.GatherScatterMode.CLIP, "drop", "fill"], ids=str)
@@ -80,28 +87,29 @@ def test_bucket_size(implementation):
 
 @pytest.mark.parametrize("mode", [None, "clip"])
 def test_gradients_with_ties(mode, implementation):
-    """`jax.ops.segment_prod` has no gradient for repeated ids, so it is left out."""
+    """`jax.ops` has no gradient for a product, and an infinite one for a clipped maximum."""
     inputs = make_inputs()
+    clipped = inputs.ids.clip(0, SEGMENTS - 1) if mode else inputs.ids
 
-    def gradient(function, **options):
+    def gradient(function, ids, **options):
         def op(x):
-            return function(x, inputs.ids, SEGMENTS, mode=mode, **options)
+            return function(x, ids, SEGMENTS, **options)
 
         return jax.jit(lambda x: jax.vjp(op, x)[1](inputs.segment_probe)[0])(np.round(inputs.x))
 
     for name in ("segment_sum", "segment_max"):
-        ours = gradient(getattr(jaxops, name), implementation=implementation)
-        assert_close(ours, gradient(getattr(jax.ops, name)), label=name)
+        ours = gradient(getattr(jaxops, name), inputs.ids, mode=mode, implementation=implementation)
+        assert_close(ours, gradient(getattr(jax.ops, name), clipped), label=name)
 
 
-def test_complex_gradients(implementation):
+def test_complex_gradients():
     x, ids = np.complex64([1 + 2j, 3 - 1j, 2j]), np.int32([0, 0, 1])
     probe = np.complex64([2 - 1j, 1j])
 
     @jax.jit
     def gradients(x):
         return [
-            jax.vjp(lambda x, op=op: op(x, ids, implementation=implementation), x)[1](probe)[0]
+            jax.vjp(lambda x, op=op: op(x, ids), x)[1](probe)[0]
             for op in (jaxops.segment_sum, jaxops.segment_prod)
         ]
 

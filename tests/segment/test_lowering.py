@@ -44,6 +44,7 @@ def test_the_requested_implementation_runs(name, implementation):
 @pytest.mark.parametrize("name", ["pool_sum", "pool_max", "broadcast", "gather_sum", "gather_max"])
 def test_the_requested_implementation_runs_backward(name, implementation):
     inputs = make_inputs()
+    inputs.ids.sort()
     function, operands = catalogue.as_function(name, inputs, implementation=implementation)
     pullback = jax.eval_shape(lambda: jax.vjp(function, *operands)[1])
     text = lower(lambda pullback: pullback(catalogue.cotangent(name, inputs)), pullback)

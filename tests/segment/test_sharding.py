@@ -197,3 +197,27 @@ def test_native_on_a_partitioned_program_raises(kind, implementation):
     inputs = place(make_inputs(), make_mesh(kind))
     with pytest.raises(ValueError, match=r"native.*shard_map"):
         catalogue.compiled(("sum",), implementation=implementation)(inputs)
+
+
+@pytest.mark.parametrize("lengths", [[3, 5], [3, 1, 4]], ids=str)
+def test_segments_can_be_split_over_devices_like_ids(lengths):
+    @jax.shard_map(mesh=make_mesh(AxisType.Auto), in_specs=P("d"), out_specs=P())
+    def count(segments):
+        return jax.lax.psum(jaxops.segment_count(segments), "d")
+
+    assert jax.jit(count)(jaxops.Segments.from_lengths(np.int32(lengths))).tolist() == lengths
+
+
+@pytest.mark.parametrize(
+    "constructor, desired",
+    [
+        (jaxops.Segments.from_lengths, [0, 1, 2, 5]),
+        (jaxops.Segments.from_starts, [1, 1, 3, 3]),
+        (jaxops.Segments.from_offsets, [1, 1, 3]),
+    ],
+)
+def test_segments_from_sharded_boundaries(constructor, desired):
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        boundaries = jax.device_put(np.int32([0, 1, 2, 5]), P("d"))
+        counts = jax.jit(lambda array: jaxops.segment_count(constructor(array, 8)))(boundaries)
+    assert counts.tolist() == desired
