@@ -7,7 +7,7 @@ from jaxops._kernels.operands import (
     Operands,
     accumulator,
     expand,
-    extreme,
+    identity,
     in_range,
 )
 from jaxops._kernels.rules import (
@@ -34,7 +34,7 @@ __all__ = [
     "count",
     "cumsum",
     "expand",
-    "extreme",
+    "identity",
     "in_range",
     "linearise",
     "needs_tally",

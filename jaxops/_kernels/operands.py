@@ -75,13 +75,18 @@ def accumulator(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if narrow else dtype)
 
 
-def extreme(kind: str, dtype: Any) -> Any:
-    """The value that any other beats in a `kind` of "max" or "min"."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return -np.inf if kind == "max" else np.inf
-    if dtype == np.bool_:
-        return kind == "min"
-    return int(jnp.iinfo(dtype).min if kind == "max" else jnp.iinfo(dtype).max)
+def identity(op: str, dtype: Any) -> np.ndarray:
+    """The scalar that changes nothing in a "sum", "prod", "max" or "min"."""
+    value: Any
+    if op not in ("max", "min"):
+        value = op == "prod"
+    elif jnp.issubdtype(dtype, jnp.inexact):
+        value = -np.inf if op == "max" else np.inf
+    elif dtype == np.bool_:
+        value = op == "min"
+    else:
+        value = jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max
+    return np.array(value, dtype)
 
 
 def expand(array: jax.Array, rank: int) -> jax.Array:

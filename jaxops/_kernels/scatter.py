@@ -4,6 +4,7 @@ An index is `(*batch, edges)`, and a table `(*batch, size, *features)` with size
 that share it. An index outside the table reads zeros and writes nothing.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +12,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._kernels.operands import expand, in_range
+from jaxops._kernels.operands import expand, identity, in_range
 
-# Rows that are added one after another before a second level of summation takes over.
-BLOCK = 1024
+# The most rows of a sorted segment that are combined one after another.
+_SERIAL_ROWS = 1024
+# The block of a dense reduction. Of sizes from 8 to 1024, it was the fastest on an H100.
+_DENSE_BLOCK = 32
 
-_SCATTER = {
-    "sum": lax.scatter_add,
-    "prod": lax.scatter_mul,
-    "max": lax.scatter_max,
-    "min": lax.scatter_min,
+
+class _Op(NamedTuple):
+    pair: Callable[..., jax.Array]
+    reduce: Callable[..., jax.Array]
+    scatter: Callable[..., jax.Array]
+
+
+_OPS = {
+    "sum": _Op(lax.add, lax.reduce_sum, lax.scatter_add),
+    "prod": _Op(lax.mul, lax.reduce_prod, lax.scatter_mul),
+    "max": _Op(lax.max, lax.reduce_max, lax.scatter_max),
+    "min": _Op(lax.min, lax.reduce_min, lax.scatter_min),
 }
-_COMBINE = {"sum": lax.add, "prod": lax.mul}
-_IDENTITY = {"sum": 0, "prod": 1}
 
 
 class Target(NamedTuple):
@@ -58,36 +66,48 @@ def scatter(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax
     numbers = lax.ScatterDimensionNumbers(
         _feature_axes(table, index), row, row, tuple(range(len(own))), own
     )
-    out = _SCATTER[op](lax.squeeze(table, shared), index[..., None], rows, numbers, mode="drop")
+    table = lax.squeeze(table, shared)
+    out = _OPS[op].scatter(table, index[..., None], rows, numbers, mode="drop")
     return lax.expand_dims(out, shared)
 
 
 def accumulate(
-    op: str, table: jax.Array, index: jax.Array, rows: jax.Array, target: Target
+    op: str, table: jax.Array, index: jax.Array, rows: jax.Array, target: Target, levels: int
 ) -> jax.Array:
-    """`scatter`, in the form that the dtype and the target call for. Padding must be -1."""
-    rounds = op in _COMBINE and jnp.issubdtype(table.dtype, jnp.inexact)
+    """`scatter`, made accurate and fast for long runs of one id. Padding must be -1.
+
+    The rows of each block's largest id are combined apart, and go on to the next level as one row.
+    So a sorted segment never adds many rows in turn, which drifts, nor at once, which makes a GPU's
+    atomic operations queue.
+    """
+    edges = index.shape[-1]
     if table.size == 0 or index.size == 0:
         return table
-    if rounds and target.deterministic:
-        return _accumulate_in_order(op, table, index, rows)
-    edges = index.shape[-1]
-    if not rounds or not (jax.export.is_symbolic_dim(edges) or edges > BLOCK):
+    rounds = op in ("sum", "prod") and jnp.issubdtype(table.dtype, jnp.inexact)
+    in_order = rounds and target.deterministic
+    directly = _combine_in_order if in_order else _scatter_to_copies
+    if target.on_cpu and not rounds:
         return scatter(op, table, index, rows)
+    if levels == 0 or (not jax.export.is_symbolic_dim(edges) and edges <= _SERIAL_ROWS):
+        return directly(op, table, index, rows)
 
-    # Two levels. The rows of each block's largest id are combined apart and join the table as one
-    # row, so with sorted ids no segment takes more than a block of single rows.
-    blocks = -(-edges // BLOCK)
-    tail = [(0, 0, 0)] * (index.ndim - 1) + [(0, blocks * BLOCK - edges, 0)]
-    leaders = lax.pad(index, np.int32(-1), tail).reshape(*index.shape[:-1], blocks, BLOCK).max(-1)
-    block = positions(index) // BLOCK
+    # On a CPU, a masked reduction is many times slower than a scatter.
+    dense = in_order or not target.on_cpu
+    length = _DENSE_BLOCK if dense else _SERIAL_ROWS
+    blocks = _in_blocks(index, index.ndim - 1, length, -1)
+    leaders = blocks.max(-1)
+    block = positions(index) // length
     leads = index == take(leaders, block)
-    partial = jnp.full(leaders.shape + rows.shape[index.ndim :], _IDENTITY[op], rows.dtype)
-    partial = scatter(op, partial, jnp.where(leads, block, -1), rows)
-    table = scatter(op, table, jnp.where(leads, -1, index), rows)
-    if jax.export.is_symbolic_dim(edges):
-        return scatter(op, table, leaders, partial)
-    return accumulate(op, table, leaders, partial, target)
+    neutral = identity(op, rows.dtype)
+    if dense:
+        led = expand(blocks == leaders[..., None], rows.ndim + 1)
+        masked = jnp.where(led, _in_blocks(rows, index.ndim - 1, length, 0), neutral)
+        partial = _OPS[op].reduce(masked, (index.ndim,))
+    else:
+        partial = jnp.full(leaders.shape + rows.shape[index.ndim :], neutral)
+        partial = scatter(op, partial, jnp.where(leads, block, -1), rows)
+    table = directly(op, table, jnp.where(leads, -1, index), rows)
+    return accumulate(op, table, leaders, partial, target, levels - 1)
 
 
 def positions(index: jax.Array) -> jax.Array:
@@ -116,7 +136,7 @@ def scan_runs(op: str, index: jax.Array, size: int, rows: jax.Array) -> jax.Arra
 
     def double(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         distance, rows = state
-        longer = _COMBINE[op](take(rows, place - distance), rows)
+        longer = _OPS[op].pair(take(rows, place - distance), rows)
         return 2 * distance, jnp.where(expand(joined(distance), rows.ndim), longer, rows)
 
     def unfinished(state: tuple[jax.Array, jax.Array]) -> Any:
@@ -125,16 +145,44 @@ def scan_runs(op: str, index: jax.Array, size: int, rows: jax.Array) -> jax.Arra
     return lax.while_loop(unfinished, double, (np.int32(1), rows))[1]
 
 
-def _accumulate_in_order(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+def _scatter_to_copies(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """Deals the rows out over copies of a small table. This does for unsorted ids what blocks do."""
+    *batch, edges = index.shape
+    size, *features = table.shape[len(batch) :]
+    symbolic = any(map(jax.export.is_symbolic_dim, (edges, size)))
+    copies = 0 if symbolic or edges <= _SERIAL_ROWS else min(edges // (64 * size), _SERIAL_ROWS)
+    if copies < 4:
+        return scatter(op, table, index, rows)
+    dealt = jnp.where(index < 0, -1, index + positions(index) % copies * size)
+    tables = jnp.full((*batch, copies * size, *features), identity(op, rows.dtype))
+    tables = scatter(op, tables, dealt, rows).reshape(*batch, copies, size, *features)
+    return _join(op, table, index, _OPS[op].reduce(tables, (len(batch),)))
+
+
+def _combine_in_order(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     """Sorts, scans and picks each run's end: no floating-point scatter, so no race to order it."""
     size = table.shape[index.ndim - 1]
     index, order = sort(index, size)
     running = scan_runs(op, index, size, take(rows, order))
     none = jnp.full((*index.shape[:-1], size), -1, np.int32)
     last = scatter("max", none, index, positions(index))
-    found = jnp.where(expand(last >= 0, rows.ndim), take(running, last), _IDENTITY[op])
-    over_shared = jnp.sum if op == "sum" else jnp.prod
-    return _COMBINE[op](table, over_shared(found, _batch_axes(table, index)[1], keepdims=True))
+    found = jnp.where(expand(last >= 0, rows.ndim), take(running, last), identity(op, rows.dtype))
+    return _join(op, table, index, found)
+
+
+def _join(op: str, table: jax.Array, index: jax.Array, tables: jax.Array) -> jax.Array:
+    """Combines a table for each batch entry into one that some entries share."""
+    shared = _batch_axes(table, index)[1]
+    return _OPS[op].pair(table, lax.expand_dims(_OPS[op].reduce(tables, shared), shared))
+
+
+def _in_blocks(array: jax.Array, axis: int, length: int, padding: int) -> jax.Array:
+    """Splits `axis` into blocks of `length`, padding the last."""
+    blocks = -(-array.shape[axis] // length)
+    widths = [(0, 0, 0)] * array.ndim
+    widths[axis] = (0, blocks * length - array.shape[axis], 0)
+    padded = lax.pad(array, np.array(padding, array.dtype), widths)
+    return padded.reshape(*array.shape[:axis], blocks, length, *array.shape[axis + 1 :])
 
 
 def _batch_axes(table: jax.Array, index: jax.Array) -> tuple[tuple[int, ...], tuple[int, ...]]:

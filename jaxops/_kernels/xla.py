@@ -16,7 +16,7 @@ from jaxops._kernels.operands import (
     Spec,
     accumulator,
     expand,
-    extreme,
+    identity,
     in_range,
     table_sizes,
 )
@@ -70,8 +70,10 @@ class _Edges:
     ) -> jax.Array:
         """Combines `rows(operands, edge numbers)` into `table`."""
 
+        levels = 3 if onto == "ids" else 0  # sources come in no order
+
         def step(table: jax.Array, o: Operands, numbers: jax.Array, _: Any) -> jax.Array:
-            return accumulate(op, table, getattr(o, onto), rows(o, numbers), self.target)
+            return accumulate(op, table, getattr(o, onto), rows(o, numbers), self.target, levels)
 
         # These forms pay for the whole table at every step, so their steps must be long.
         whole = self.target.deterministic or self.target.devices > 1
@@ -154,7 +156,7 @@ def reduce(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
     elif jnp.issubdtype(wide, jnp.floating):
         out, filled = _float_extremum(spec, edges)
     else:
-        start = jnp.full(spec.shape, np.array(extreme(spec.kind, wide), wide))
+        start = jnp.full(spec.shape, identity(spec.kind, wide))
         out = edges.combine(spec.kind, start, _terms)
     results = [jnp.where(filled, out, np.array(spec.fill, wide)).astype(spec.dtype)]
     if spec.tally:
@@ -180,7 +182,7 @@ def _float_extremum(spec: Spec, edges: _Edges) -> tuple[jax.Array, jax.Array]:
     """
     wide = accumulator(spec.dtype)
     integer = np.dtype(f"int{8 * wide.itemsize}")
-    lowest, highest = (np.array(extreme(kind, integer), integer) for kind in ("max", "min"))
+    lowest, highest = (identity(kind, integer) for kind in ("max", "min"))
 
     def signed(values: jax.Array) -> jax.Array:
         return values if spec.kind == "max" else -values

@@ -29,7 +29,7 @@ def run_reduction(
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     ties = as_choice(op, "ties", ties, ("all", "split", "first"))
     if fill_value is None:
-        fill_value = kernels.extreme(kind, dtype) if kind in ("max", "min") else 0
+        fill_value = kernels.identity(kind, dtype)
     fill = _as_fill(op, fill_value, dtype)
     traced = isinstance(fill, jax.Array)
     return call.run(
@@ -72,7 +72,7 @@ def _as_fill(op: str, value: Any, dtype: np.dtype) -> Any:
         # NaN is unequal to itself, so only the one object finds its compiled function again.
         return math.nan if math.isnan(number) else number
     else:
-        lowest, highest = (kernels.extreme(kind, dtype) for kind in ("max", "min"))
+        lowest, highest = (kernels.identity(kind, dtype).item() for kind in ("max", "min"))
         fits = lowest <= number <= highest and number == int(number)
     if not fits:
         raise ValueError(

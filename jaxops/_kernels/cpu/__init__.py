@@ -14,7 +14,7 @@ from jaxops._kernels.operands import (
     Spec,
     accumulator,
     expand,
-    extreme,
+    identity,
     in_range,
     table_sizes,
 )
@@ -61,7 +61,7 @@ def reduce(spec: Spec, o: Operands) -> list[jax.Array]:
         op=_OPS.index(op),
         mean=spec.kind == "mean",
         min=spec.kind == "min",
-        counted=op in ("sum", "first") or (op != "prod" and fill != extreme(spec.kind, wide)),
+        counted=op in ("sum", "first") or fill != identity(spec.kind, wide),
         fill=int.from_bytes(fill.tobytes(), "little", signed=True),
     )
     results = [r.reshape(t.shape) for r, t in zip(results, types, strict=True)]
