@@ -1,0 +1,53 @@
+"""Plain NumPy loops that the vision ops are compared with, and what their tests share."""
+
+import itertools
+
+import numpy as np
+
+
+def shuffle(x, groups, axis):
+    x = np.moveaxis(np.asarray(x), axis, 0)
+    out, size = np.empty_like(x), len(x) // groups
+    for i, j in itertools.product(range(groups), range(size)):
+        out[j * groups + i] = x[i * size + j]
+    return np.moveaxis(out, 0, axis)
+
+
+def shift(x, frames, offsets, time, channel):
+    """Channel c of frame t takes frame `t + offsets[c]` of its clip, and stays if not listed."""
+    x = np.moveaxis(np.asarray(x), (time, channel), (0, 1))
+    out = x.copy()
+    for t, (c, offset) in itertools.product(range(len(x)), enumerate(offsets)):
+        inside = 0 <= t % frames + offset < frames
+        out[t, c] = x[t + offset, c] if inside else 0
+    return np.moveaxis(out, (0, 1), (time, channel))
+
+
+def normal(shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def random_bits(shape, dtype, seed=0):
+    """Any bit patterns, with NaNs, subnormals and negative zeros among them."""
+    dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
+    if dtype == np.bool_:
+        return rng.random(shape) < 0.5
+    size = int(np.prod(shape)) * dtype.itemsize
+    octets = rng.choice(np.array([0, 0, 1, 0x3C, 0x7F, 0x80, 0xC5, 0xFF], np.uint8), size)
+    return octets.view(dtype).reshape(shape)
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.ascontiguousarray(actual), np.ascontiguousarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))
+
+
+def torch_shift(x, frames, fold, offsets):
+    """The shift of an NCHW tensor in PyTorch: fold i of frame t takes frame `t + offsets[i]`."""
+    clips = x.unflatten(0, (-1, frames))
+    out = clips.clone()
+    for t, (i, offset) in itertools.product(range(frames), enumerate(offsets)):
+        channels = slice(i * fold, (i + 1) * fold)
+        out[:, t, channels] = clips[:, t + offset, channels] if 0 <= t + offset < frames else 0
+    return out.flatten(0, 1)

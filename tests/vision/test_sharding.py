@@ -1,0 +1,113 @@
+"""The vision ops on four devices."""
+
+import re
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from tests.vision import reference
+from tests.vision.catalogue import SHAPE, every_op, one_of_each
+from tests.vision.reference import assert_same_bits, normal
+
+COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+X, Y = normal((2, *SHAPE))
+
+
+def make_mesh(**types):
+    devices = np.reshape(jax.devices("cpu")[:4], (4,) if len(types) == 1 else (2, 2))
+    return Mesh(devices, tuple(types), axis_types=tuple(types.values()))
+
+
+def check(op, call, mesh, spec):
+    """Compares values and gradients, and returns their shardings and the collectives used."""
+
+    def both(x, cotangent):
+        out, pullback = jax.vjp(call, x)
+        return out, *pullback(cotangent)
+
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put((X, Y), NamedSharding(mesh, spec))
+        compiled = jax.jit(both).lower(*arguments).compile()
+        results = compiled(*arguments)
+    chex.assert_trees_all_equal(jax.device_get(results), (op.expected(X), op.transposed(Y)))
+    kept = all(result.sharding.is_equivalent_to(arguments[0].sharding, 4) for result in results)
+    return kept, re.findall(COLLECTIVES, compiled.as_text())
+
+
+@every_op
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_whole_clips_on_each_device_communicate_nothing(op, kind):
+    assert check(op, op.call, make_mesh(data=kind), P("data")) == (True, [])
+
+
+@one_of_each
+def test_shard_map_communicates_nothing(op):
+    call = jax.shard_map(op.call, in_specs=P("data"), out_specs=P("data"))
+    assert check(op, call, make_mesh(data=AxisType.Auto), P("data")) == (True, [])
+
+
+@one_of_each
+def test_a_mesh_that_is_partly_manual_and_partly_explicit(op):
+    mesh = make_mesh(data=AxisType.Explicit, rows=AxisType.Explicit)
+    call = jax.shard_map(op.call, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+    kept, _ = check(op, call, mesh, P("data", None, "rows"))
+    assert kept
+
+
+@every_op
+def test_channels_and_time_may_be_sharded(op):
+    mesh = make_mesh(one=AxisType.Explicit, other=AxisType.Explicit)
+    kept, _ = check(op, op.call, mesh, P(None, "one", None, "other"))
+    assert kept
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_clip_may_span_devices_with_no_mesh_set(kind):
+    x = jax.device_put(X, NamedSharding(make_mesh(data=kind), P("data")))
+    expected = reference.shift(X, 8, [-1] * 3 + [1] * 3, 0, 1)
+    assert_same_bits(jaxops.temporal_shift(x, 8), expected)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_stream_of_sharded_rows_with_resets(manual):
+    def stream(clip, resets):
+        def step(cache, inputs):
+            frame, reset = inputs
+            return jaxops.temporal_shift_step(frame, cache, data_format="NC", reset=reset)[::-1]
+
+        cache = jaxops.init_shift_cache(clip[0], data_format="NC")
+        return jax.lax.scan(step, cache, (clip, resets))[1]
+
+    mesh, rows = make_mesh(data=AxisType.Explicit), P(None, "data")
+    clip, resets = normal((4, 4, 4)), np.tile([[True], [False]], (2, 4))
+    call = jax.shard_map(stream, in_specs=rows, out_specs=rows) if manual else stream
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put((clip, resets), rows)
+        compiled = jax.jit(call).lower(*arguments).compile()
+        assert_same_bits(compiled(*arguments), reference.shift(clip, 2, [-1], 0, 2))
+    assert not re.findall(COLLECTIVES, compiled.as_text())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_replicated_cache_gets_the_gradient_of_every_device(kind):
+    def step(frame, cache):
+        return jaxops.temporal_shift_step(frame, cache, data_format="NC", reset=False)[0]
+
+    with jax.set_mesh(make_mesh(data=kind)):
+        frame = jax.device_put(np.ones((4, 4), np.float32), P("data"))
+        call = jax.shard_map(step, in_specs=(P("data"), P()), out_specs=P("data"))
+        gradient = jax.jit(jax.grad(lambda cache: call(frame, cache).sum()))
+        assert gradient(np.ones((1, 1), np.float32)).tolist() == [[4]]
+
+
+def test_a_sharded_frame_takes_an_unsharded_cache_and_resets():
+    frame, cache = normal((4, 4)), np.full((4, 1), 7, np.float32)
+    reset = np.array([True, False, False, True])
+    sharded = jax.device_put(frame, NamedSharding(make_mesh(data=AxisType.Explicit), P("data")))
+    out, _ = jaxops.temporal_shift_step(sharded, cache, data_format="NC", reset=reset)
+    np.testing.assert_array_equal(out, np.column_stack([[0, 7, 7, 0], frame[:, 1:]]))

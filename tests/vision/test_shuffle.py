@@ -1,0 +1,62 @@
+"""The values of channel shuffle."""
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from jaxops import channel_shuffle, channel_unshuffle
+from jaxops._shuffle import _Shuffle
+from tests.vision import reference
+from tests.vision.reference import assert_same_bits, normal
+
+
+def test_the_gradient_is_the_inverse_permutation():
+    x = np.arange(6, dtype=np.float32).reshape(1, 6, 1, 1)
+    out, pullback = jax.vjp(lambda x: channel_shuffle(x, 2), x)
+    assert out.ravel().tolist() == [0, 3, 1, 4, 2, 5]
+    assert pullback(x)[0].ravel().tolist() == [0, 2, 4, 1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("data_format", "shape", "axis"),
+    [
+        ("NCHW", (2, 12, 3, 5), 1),
+        ("nhwc", (2, 3, 5, 12), 3),
+        ("CHW", (12, 3, 5), 0),
+        ("NLC", (2, 5, 12), 2),
+        ("NCDHW", (2, 12, 2, 3, 5), 1),
+        ("NTCHW", (2, 2, 12, 3, 5), 2),
+        ("channels_first", (2, 12, 5), 1),
+        ("Channels_Last", (5, 12), 1),
+    ],
+)
+def test_layouts(data_format, shape, axis):
+    x = normal(shape)
+    assert_same_bits(channel_shuffle(x, np.int8(3), data_format), reference.shuffle(x, 3, axis))
+
+
+@hypothesis.settings(max_examples=10)
+@hypothesis.given(st.integers(1, 6), st.integers(1, 6), st.sampled_from(["NCL", "NLC"]))
+def test_unshuffle_undoes_shuffle(groups, size, data_format):
+    axis = data_format.index("C")
+    x = np.moveaxis(normal((2, groups * size, 3)), 1, axis)
+    shuffled = channel_shuffle(x, groups, data_format)
+    assert_same_bits(shuffled, reference.shuffle(x, groups, axis))
+    assert_same_bits(channel_unshuffle(shuffled, groups, data_format), x)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_the_form_of_each_platform(axis, on_cpu):
+    x = normal((6, 2, 6))
+    out = jax.jit(lambda x: _Shuffle(axis, 2, 3).apply(x, on_cpu))(x)
+    assert_same_bits(out, reference.shuffle(x, 2, axis))
+
+
+@pytest.mark.parametrize("shape", [(0, 6, 2, 2), (2, 0, 2, 2), (2, 6, 0, 2)])
+def test_zero_size_axes(shape):
+    x = np.zeros(shape, np.float32)
+    out, pullback = jax.vjp(lambda x: channel_unshuffle(channel_shuffle(x, 2), 3), x)
+    assert out.shape == pullback(x)[0].shape == shape
