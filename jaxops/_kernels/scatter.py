@@ -62,6 +62,10 @@ def scatter(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax
     if table.size == 0 or index.size == 0:
         return table
     own, shared = _batch_axes(table, index)
+    if (last := index.ndim - 2) in shared:
+        # XLA's CPU back end would copy every row to get rid of this axis.
+        merged = (lax.collapse(array, last, last + 2) for array in (index, rows))
+        return jnp.expand_dims(scatter(op, table.squeeze(last), *merged), last)
     row = (len(own),)
     numbers = lax.ScatterDimensionNumbers(
         _feature_axes(table, index), row, row, tuple(range(len(own))), own
@@ -146,7 +150,7 @@ def scan_runs(op: str, index: jax.Array, size: int, rows: jax.Array) -> jax.Arra
 
 
 def _scatter_to_copies(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
-    """Deals the rows out over copies of a small table. This does for unsorted ids what blocks do."""
+    """Deals rows out over copies of a small table, which does for unsorted ids what blocks do."""
     *batch, edges = index.shape
     size, *features = table.shape[len(batch) :]
     symbolic = any(map(jax.export.is_symbolic_dim, (edges, size)))

@@ -149,18 +149,19 @@ def reduce(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
 
     zeros = jnp.zeros(spec.shape[: o.axis + 1], np.int32)
     counts = edges.combine("sum", zeros, lambda chunk, _: jnp.ones_like(chunk.ids))
-    filled = expand(counts > 0, rank)
     if spec.kind == "mean":
         out = edges.combine("sum", jnp.zeros(spec.shape, wide), _terms)
         out /= expand(jnp.maximum(counts, 1), rank).astype(wide)
-    elif jnp.issubdtype(wide, jnp.floating):
-        out, filled = _float_extremum(spec, edges)
+    elif jnp.issubdtype(wide, jnp.floating) and (target.devices > 1 or target.deterministic):
+        out = _extremum_by_keys(spec, edges)
     else:
         start = jnp.full(spec.shape, identity(spec.kind, wide))
         out = edges.combine(spec.kind, start, _terms)
-    results = [jnp.where(filled, out, np.array(spec.fill, wide)).astype(spec.dtype)]
+    if spec.fill != identity(spec.kind, wide).item():
+        out = jnp.where(expand(counts > 0, rank), out, np.array(spec.fill, wide))
+    results = [out.astype(spec.dtype)]
     if spec.tally:
-        results.append(counts if spec.kind == "mean" else _tally_ties(spec, o, out, target))
+        results.append(counts if spec.kind == "mean" else _tally_ties(spec, o, results[0], target))
     return results
 
 
@@ -174,15 +175,14 @@ def cumsum(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
     return [in_order(take(running, scatter("max", jnp.full_like(order, -1), order, real)))]
 
 
-def _float_extremum(spec: Spec, edges: _Edges) -> tuple[jax.Array, jax.Array]:
-    """Returns each segment's max or min, and whether it has one.
+def _extremum_by_keys(spec: Spec, edges: _Edges) -> jax.Array:
+    """A max or min over integers that are ordered as the floats are, with NaN on top.
 
-    It compares integers that are ordered as the floats are, with NaN on top. An integer max is one
-    atomic operation on a GPU, gives the same bits in any order, and keeps NaN through a collective.
+    It gives the same bits in any order, and keeps the NaN that a collective of floats would drop.
     """
     wide = accumulator(spec.dtype)
     integer = np.dtype(f"int{8 * wide.itemsize}")
-    lowest, highest = (identity(kind, integer) for kind in ("max", "min"))
+    highest = identity("min", integer)
 
     def signed(values: jax.Array) -> jax.Array:
         return values if spec.kind == "max" else -values
@@ -194,8 +194,8 @@ def _float_extremum(spec: Spec, edges: _Edges) -> tuple[jax.Array, jax.Array]:
         values = signed(_terms(o, numbers))
         return jnp.where(jnp.isnan(values), highest, reorder(values.view(integer)))
 
-    best = edges.combine("max", jnp.full(spec.shape, lowest), keys)
-    return signed(reorder(best).view(wide)), best != lowest
+    start = reorder(jnp.full(spec.shape, -np.inf, wide).view(integer))
+    return signed(reorder(edges.combine("max", start, keys)).view(wide))
 
 
 def _tally_ties(spec: Spec, o: Operands, best: jax.Array, target: Target) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxops._arguments import as_choice, as_int
 from jaxops._segment import vjp
 from jaxops._segment.call import Call, Ids, Plan, Sharding, check_call
 from jaxops._segment.indices import as_size
-from jaxops._segment.reduction import run_reduction, widen
+from jaxops._segment.reduction import run_reduction, sum_type, widen
 
 Mode = GatherScatterMode | str | None
 
@@ -36,7 +36,8 @@ def segment_sum(
     """Sums the rows of each segment. An empty segment gives 0.
 
     Args:
-        data: the rows, of any numeric dtype. Half precision accumulates in float32.
+        data: the rows, of any numeric dtype. Half precision accumulates in float32, and booleans
+            are counted in int32.
         segment_ids: an integer id for each row, in any order, or `Segments`. Ids of several
             dimensions label that many axes. A row whose id is outside `[0, num_segments)` is
             padding: it adds nothing and its gradient is 0.
@@ -71,7 +72,7 @@ def segment_sum(
     call = _apply_mode(call, mode, bucket_size)
     if bucket_size is not None and jnp.issubdtype(call.data.dtype, jnp.inexact):
         return call.run(_bucketed_sum, bucket_size=int(bucket_size))
-    return run_reduction(call, "sum", call.data.dtype, 0)
+    return run_reduction(call, "sum", sum_type(call.data.dtype), 0)
 
 
 def segment_prod(
@@ -212,4 +213,4 @@ def _bucketed_sum(plan: Plan, x: jax.Array, ids: jax.Array, *, bucket_size: int)
 
 
 def _product(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    return vjp.product(plan, widen(x), ids).astype(x.dtype)
+    return vjp.product(plan, widen(x), ids).astype(sum_type(x.dtype))

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxops._arguments import as_array, as_choice
 from jaxops._segment.call import Ids, Sharding, check_call
 from jaxops._segment.indices import as_indices, as_size, narrow
-from jaxops._segment.reduction import float_type, run_reduction
+from jaxops._segment.reduction import float_type, run_reduction, sum_type
 from jaxops._segment.segments import Segments
 
 _OP = "gather_reduce"
@@ -90,7 +90,8 @@ def gather_reduce(
         weights = _as_weights(weights, edges, tuple(features))
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(call.data, weights)
-    dtype = float_type(dtype) if kind == "mean" else dtype
+    if kind in ("sum", "mean"):
+        dtype = sum_type(dtype) if kind == "sum" else float_type(dtype)
     return run_reduction(call, kind, dtype, fill_value, ties, index, weights)
 
 

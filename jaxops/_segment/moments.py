@@ -33,7 +33,7 @@ def segment_count(
     call = check_call(
         op, segments.ids, segments, None, 0, implementation, deterministic, out_sharding
     )
-    return call.run(_count, segments.offsets if implementation is None else None)
+    return call.run(_count)
 
 
 def segment_mean(
@@ -133,9 +133,7 @@ def segment_std(
     return call.run(_spread, ddof=as_int("segment_std", "ddof", ddof, minimum=0), root=True)
 
 
-def _count(plan: Plan, _: jax.Array, ids: jax.Array, offsets: jax.Array | None) -> jax.Array:
-    if offsets is not None:
-        return jnp.diff(offsets)
+def _count(plan: Plan, _: jax.Array, ids: jax.Array) -> jax.Array:
     return kernels.count(plan.backend, Operands(ids), plan.size)
 
 
@@ -143,9 +141,10 @@ def _spread(plan: Plan, x: jax.Array, ids: jax.Array, *, ddof: int, root: bool) 
     x = x.astype(float_type(x.dtype))
     real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
     deviation = jnp.where(real, widen(x), 0)
-    # Under a large offset the mean is itself rounded. The second pass removes what that leaves.
-    for _ in range(2):
-        deviation -= vjp.broadcast(plan, vjp.reduce(plan, "mean", deviation, ids), ids)
+    # Subtracting one of the rows first is exact under a large offset, where the mean is rounded.
+    peak = vjp.reduce(plan, "max", jax.lax.stop_gradient(deviation), ids)
+    deviation -= vjp.broadcast(plan, peak, ids)
+    deviation -= vjp.broadcast(plan, vjp.reduce(plan, "mean", deviation, ids), ids)
     squares = vjp.reduce(plan, "sum", (deviation * deviation.conj()).real, ids)
 
     rows = kernels.count(plan.backend, Operands(ids), plan.size)

@@ -59,6 +59,6 @@ def segment_pool(
     if not isinstance(segment_ids, Segments):
         size = None if num_segments is None else call.plan.size
         check_sorted(op, as_indices(op, "segment_ids", segment_ids), size)
-    elif segment_ids.offsets is None:
+    elif not segment_ids.in_order:
         check_sorted(op, segment_ids.ids, call.plan.size)
     return run_reduction(call, kind, call.data.dtype, fill_value, ties)

@@ -52,6 +52,11 @@ def float_type(dtype: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
+def sum_type(dtype: Any) -> np.dtype:
+    """The dtype of a sum or product: booleans are counted."""
+    return np.dtype(np.int32 if dtype == np.bool_ else dtype)
+
+
 def widen(x: jax.Array) -> jax.Array:
     """Takes half precision to float32, and booleans and narrow integers to int32."""
     narrow_integer = not jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize < 4
@@ -70,7 +75,8 @@ def _as_fill(op: str, value: Any, dtype: np.dtype) -> Any:
         fits = jnp.issubdtype(dtype, jnp.complexfloating)
     elif jnp.issubdtype(dtype, jnp.inexact):
         # NaN is unequal to itself, so only the one object finds its compiled function again.
-        return math.nan if math.isnan(number) else number
+        with np.errstate(over="ignore"):
+            return math.nan if math.isnan(number) else np.array(float(number)).astype(dtype).item()
     else:
         lowest, highest = (kernels.identity(kind, dtype).item() for kind in ("max", "min"))
         fits = lowest <= number <= highest and number == int(number)

@@ -2,13 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array
 from jaxops._segment import vjp
 from jaxops._segment.call import Ids, Plan, Sharding, as_axis, as_flag, check_call
-from jaxops._segment.reduction import widen
+from jaxops._segment.reduction import sum_type, widen
 from jaxops._segment.segments import Segments
 
 
@@ -93,5 +92,4 @@ def _broadcast(plan: Plan, values: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _cumsum(plan: Plan, x: jax.Array, ids: jax.Array, *, reverse: bool) -> jax.Array:
-    sums = vjp.cumsum((plan, reverse), widen(x), ids)
-    return sums if x.dtype == np.bool_ else sums.astype(x.dtype)
+    return vjp.cumsum((plan, reverse), widen(x), ids).astype(sum_type(x.dtype))

@@ -25,9 +25,8 @@ class Segments:
     Attributes:
         ids: each row's segment, as int32. Padding lies outside `[0, num_segments)`.
         num_segments: the number of segments, empty ones included.
-        offsets: where each segment starts and the last one ends, if it was made from lengths,
-            offsets or starts. Then `segment_pool` need not check the order, nor `segment_count`
-            read the ids.
+        in_order: whether the ids are sorted by construction, so that `segment_pool` need not
+            fetch them to check.
 
     Examples:
         >>> segments = jaxops.Segments.from_lengths([2, 1, 0], num_rows=4)
@@ -39,7 +38,7 @@ class Segments:
 
     ids: jax.Array
     num_segments: int = dataclasses.field(metadata={"static": True})
-    offsets: jax.Array | None = None
+    in_order: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def num_rows(self) -> int:
@@ -60,7 +59,7 @@ class Segments:
     ) -> "Segments":
         """Groups by one id per row. The order is found out as the rows are read."""
         found = as_segments("Segments.from_ids", segment_ids, num_segments)
-        return cls(jnp.asarray(found.ids), found.num_segments, found.offsets)
+        return dataclasses.replace(found, ids=jnp.asarray(found.ids))
 
     @classmethod
     def from_lengths(cls, lengths: ArrayLike, num_rows: int | None = None) -> "Segments":
@@ -68,7 +67,8 @@ class Segments:
         op = "Segments.from_lengths"
         array = _as_vector(op, "lengths", lengths)
         if (values := known(array)) is None:
-            ends = jnp.cumsum(narrow(array, _required(op, "lengths", num_rows)).clip(0, num_rows))
+            rows = _required(op, "lengths", num_rows)
+            ends = jnp.cumsum(narrow(array, rows).clip(0, jnp.int32(rows)))
             return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
         _check_not_negative(op, "lengths", values)
         as_size(op, "the largest of lengths", values.max(initial=0))
@@ -107,7 +107,7 @@ class Segments:
                 f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
             )
         batch = jnp.arange(array.shape[0], dtype=np.int32)
-        return cls(jnp.where(array.astype(bool), batch[:, None], -1), array.shape[0])
+        return cls(jnp.where(array.astype(bool), batch[:, None], -1), array.shape[0], True)
 
 
 jax.export.register_pytree_node_serialization(
@@ -121,17 +121,17 @@ jax.export.register_pytree_node_serialization(
 def as_segments(op: str, segment_ids: Any, num_segments: Any) -> Segments:
     """Checks either way of giving a grouping. The ids stay a NumPy array if they came as one."""
     size = None if num_segments is None else as_size(op, "num_segments", num_segments)
-    offsets = None
+    in_order = isinstance(segment_ids, Segments) and segment_ids.in_order
     if isinstance(segment_ids, Segments):
         if size is not None and size != segment_ids.num_segments:
             raise ValueError(
                 f"{op}: num_segments={size} contradicts the {segment_ids.num_segments} segments "
                 "of the Segments given. Leave num_segments out."
             )
-        segment_ids, size, offsets = segment_ids.ids, segment_ids.num_segments, segment_ids.offsets
+        segment_ids, size = segment_ids.ids, segment_ids.num_segments
     ids = as_indices(op, "segment_ids", segment_ids)
     size = infer_num_segments(op, ids) if size is None else size
-    return Segments(narrow(ids, size), size, offsets)
+    return Segments(narrow(ids, size), size, in_order)
 
 
 def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
@@ -141,23 +141,24 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
     rows = _required(op, name, num_rows)
     if values is not None and not jax.export.is_symbolic_dim(rows):
         _check_offsets(op, name, values, rows)
-    offsets, ids = _label_rows(narrow(offsets, rows), rows)
-    return Segments(ids, offsets.shape[0] - 1, offsets)
+    return Segments(_label_rows(narrow(offsets, rows), rows), offsets.shape[0] - 1, True)
 
 
 @jax.jit(static_argnums=1)
-def _label_rows(offsets: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+def _label_rows(offsets: jax.Array, rows: int) -> jax.Array:
     """Clips offsets into order. A row's segment is the number of offsets up to it, less one."""
     offsets = jax.lax.cummax(offsets.clip(0, jnp.int32(rows)))
     marks = jnp.zeros(rows, np.int32).at[offsets].add(1, mode="drop")
-    return offsets, jnp.cumsum(marks) - 1
+    return jnp.cumsum(marks) - 1
 
 
 def _as_vector(op: str, name: str, value: Any) -> Any:
     array = as_indices(op, name, value)
     if array.ndim != 1:
         raise ValueError(f"{op}: {name} has shape {array.shape}. Pass a one-dimensional array.")
-    return array
+    # On an explicit mesh, a running sum needs the whole vector on each device.
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
 def _required(op: str, name: str, num_rows: Any) -> int:

@@ -107,11 +107,11 @@ def exponentials(plan: Plan, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, .
     Padding becomes -inf. A segment with nothing above -inf has the peak -inf and, so that it can
     be divided by, the sum 1. Rows at +inf count as the largest finite number.
     """
-    x = jnp.where(kernels.expand(kernels.in_range(ids, plan.size), x.ndim), x, -jnp.inf)
+    real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
     peak = reduce(plan, "max", jax.lax.stop_gradient(x), ids, fill=-jnp.inf)
     largest = jnp.finfo(x.dtype).max
     shift = broadcast(plan, jnp.where(peak == -jnp.inf, 0, jnp.minimum(peak, largest)), ids)
-    shifted = jnp.where(x == jnp.inf, largest, x) - shift
+    shifted = jnp.where(real, jnp.where(x == jnp.inf, largest, x), -jnp.inf) - shift
     total = reduce(plan, "sum", jnp.exp(shifted), ids)
     return peak, shifted, jnp.where(total == 0, 1, total)
 

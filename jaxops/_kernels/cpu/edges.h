@@ -7,6 +7,9 @@
 namespace jaxops {
 namespace {
 
+// Gates and dot products arise only in derivatives.
+template <class T> constexpr bool kHasGradient = !std::is_integral_v<T>;
+
 // How many edges ahead a row is prefetched.
 constexpr int64_t kAhead = 16;
 
@@ -32,18 +35,30 @@ JAXOPS_INLINE inline void prefetch_cell(const Work& w, const Table& table, int64
 
 template <class T>
 JAXOPS_INLINE inline Vec<T> weight(const Work& w, const void* weights, int64_t edge, int64_t head) {
-  return splat<Vec<T>>(static_cast<const Acc<T>*>(weights)[edge * w.heads + head]);
+  return splat<Vec<T>>(weights ? static_cast<const Acc<T>*>(weights)[edge * w.heads + head] : 1);
 }
 
-// The lanes in which an edge takes part. The work must have a gate.
+template <class V>
+JAXOPS_INLINE inline auto wins(V key, V best) {
+  return (key == best) | (key != key);
+}
+
 template <class T, int kValid>
-JAXOPS_INLINE inline Mask<T> gate(const Work& w, int64_t edge, int64_t head, int64_t column) {
+JAXOPS_INLINE inline Mask<T> is_edge(const int32_t* numbers, int64_t edge) {
+  return load_tally<T, kValid>(numbers) == splat<Mask<T>>(edge);
+}
+
+// Calls body(open), where open(i) gives the lanes in which the edge takes part, from `column + i`.
+template <class T, int kValid, class Body>
+JAXOPS_INLINE inline void with_gate(const Work& w, int64_t edge, int64_t head, int64_t column,
+                                    Body body) {
   if (!w.key.data) {
-    return load_tally<T, kValid>(cell<int32_t>(w, w.best, edge, column)) == splat<Mask<T>>(edge);
+    const int32_t* first = cell<int32_t>(w, w.best, edge, column);
+    return body([&](int i) JAXOPS_INLINE { return is_edge<T, kValid>(first + i, edge); });
   }
-  Vec<T> key = load<kValid>(cell<T>(w, w.key, edge, column));
-  if (w.key_weights) key *= weight<T>(w, w.key_weights, edge, head);
-  return (key == load<kValid>(cell<T>(w, w.best, edge, column))) | (key != key);
+  const T *key = cell<T>(w, w.key, edge, column), *best = cell<T>(w, w.best, edge, column);
+  const Vec<T> scale = weight<T>(w, w.key_weights, edge, head);
+  body([&](int i) JAXOPS_INLINE { return wins(load<kValid>(key + i) * scale, load<kValid>(best + i)); });
 }
 
 template <class V, class M>
@@ -67,32 +82,52 @@ JAXOPS_INLINE inline int64_t edges_per_block(const Work& w) {
   return fitting < 8 ? 8 : lesser(fitting, 256);
 }
 
+template <class T, class Tile>
+JAXOPS_APART void broadcast_tile(const Work& w, int64_t begin, int64_t end, int64_t column) {
+  constexpr int kValid = Tile::valid;
+  const int32_t* ids = w.in.index;
+  const int64_t width = w.width;
+  const uint64_t segments = w.in.rows;
+  const T *in = static_cast<T*>(w.in.data), *key = static_cast<T*>(w.key.data);
+  const void* best = w.best.data;
+  T* out = static_cast<T*>(w.out.data);
+
+  // Calls put(edge, offset in the tables, offset in the rows) for each vector that is not padding.
+  auto for_vectors = [&](auto put) JAXOPS_INLINE {
+    for (int64_t e = begin, to = e * width + column; e < end; ++e, to += width) {
+      const int64_t id = ids[e], from = id * width + column;
+      if (static_cast<uint64_t>(id) >= segments) __builtin_memset(out + to, 0, Tile::columns * sizeof(T));
+      else unrolled<Tile::count>([&](int i) JAXOPS_INLINE { put(e, from + i * kValid, to + i * kValid); });
+    }
+  };
+  if (!best) {
+    for_vectors([&](int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
+      __builtin_memcpy(out + to, in + from, kValid * sizeof(T));
+    });
+  } else if constexpr (kHasGradient<T>) {
+    auto through = [&](auto open) JAXOPS_INLINE {
+      for_vectors([&](int64_t e, int64_t from, int64_t to) JAXOPS_INLINE {
+        store<kValid>(out + to, keep(open(e, from, to), load<kValid>(in + from)));
+      });
+    };
+    if (key) {
+      through([&](int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
+        return wins(load<kValid>(key + to), load<kValid>(static_cast<const T*>(best) + from));
+      });
+    } else {
+      through([&](int64_t e, int64_t from, int64_t) JAXOPS_INLINE {
+        return is_edge<T, kValid>(static_cast<const int32_t*>(best) + from, e);
+      });
+    }
+  }
+}
+
 // out[e] = in[index[e]], through the gate.
 template <class T>
-void broadcast(const Work& work, int64_t begin, int64_t end) {
-  const Work w = work;  // a copy that no store can alias
-  const int64_t block = edges_per_block<T>(w);
-  for (; begin < end; begin += block) {
-    for_tiles<T, 8>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
-      constexpr int kValid = tile.valid;
-      for (int64_t e = begin, stop = lesser(begin + block, end); e < stop; ++e) {
-        T* out = static_cast<T*>(w.out.data) + e * w.width + column;
-        auto put = [&](auto value) JAXOPS_INLINE {
-          unrolled<tile.count>([&](int i) JAXOPS_INLINE { value(i * kValid); });
-        };
-        if (!has_row(w.in, e)) {
-          __builtin_memset(out, 0, tile.columns * sizeof(T));
-          continue;
-        }
-        const T* in = cell<T>(w, w.in, e, column);
-        if (w.best.data) {
-          put([&](int i) JAXOPS_INLINE {
-            store<kValid>(out + i, keep(gate<T, kValid>(w, e, 0, column + i), load<kValid>(in + i)));
-          });
-        } else {
-          put([&](int i) JAXOPS_INLINE { __builtin_memcpy(out + i, in + i, kValid * sizeof(T)); });
-        }
-      }
+void broadcast(const Work& w, int64_t begin, int64_t end) {
+  for (const int64_t block = edges_per_block<T>(w); begin < end; begin += block) {
+    for_tiles<T, kMostVectors<T>>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
+      broadcast_tile<T, decltype(tile)>(w, begin, lesser(begin + block, end), column);
     });
   }
 }
@@ -119,14 +154,17 @@ void dot(const Work& work, int64_t begin, int64_t end) {
         if (!has_row(w.in, e) || !has_row(w.other, e)) continue;
         const T *a = cell<T>(w, w.in, e, column), *b = cell<T>(w, w.other, e, column);
         Vec<T> sum{};
-        unrolled<tile.count>([&](int i) JAXOPS_INLINE {
-          const Vec<T> term = load<kValid>(a + i * kValid) * load<kValid>(b + i * kValid);
-          sum += w.best.data ? keep(gate<T, kValid>(w, e, head, column + i * kValid), term) : term;
-        });
+        auto add = [&](auto open) JAXOPS_INLINE {
+          unrolled<tile.count>([&](int i) JAXOPS_INLINE {
+            sum += keep(open(i * kValid), load<kValid>(a + i * kValid) * load<kValid>(b + i * kValid));
+          });
+        };
+        if (w.best.data) with_gate<T, kValid>(w, e, head, column, add);
+        else add([](int) JAXOPS_INLINE { return ~Mask<T>{}; });
         out[e * w.heads + head] += sum_lanes(sum);
       }
     };
-    for_head_tiles<T, 4>(w, columns_per_head, add_tile);
+    for_head_tiles<T, kMostVectors<T>>(w, columns_per_head, add_tile);
   }
 }
 

@@ -141,9 +141,12 @@ void running_sum(const Array& ids, const Array& x, T* out, int64_t segments, boo
   if (width > 0 && segments > INT64_MAX / 8 / width) throw std::bad_alloc();
   Scratch scratch;
   Total* totals = scratch.take<Total>(segments * width);
-  std::fill_n(totals, segments * width, Total{});
+  const int32_t* id_of = ids.as<int32_t>();
+  for (int64_t row = 0; row < x.rows; ++row) {
+    if (id_of[row] >= 0 && id_of[row] < segments) std::fill_n(totals + id_of[row] * width, width, 0);
+  }
   for (int64_t i = 0; i < x.rows; ++i) {
-    const int64_t row = reverse ? x.rows - 1 - i : i, id = ids.as<int32_t>()[row];
+    const int64_t row = reverse ? x.rows - 1 - i : i, id = id_of[row];
     const T* in = x.as<T>() + row * width;
     T* sums = out + row * width;
     if (id < 0 || id >= segments) std::fill_n(sums, width, T{});

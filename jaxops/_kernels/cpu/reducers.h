@@ -119,62 +119,101 @@ bool runs(const Work& work, const Chunk& chunk) {
   return true;
 }
 
-template <class T, Op kOp>
-void scatter(const Work& work, Partials partials, int64_t begin, int64_t end, int64_t low,
-             int64_t high) {
+// The edges of a stretch that fall to one task, each with the row that it reads.
+struct Batch {
+  static constexpr int64_t kSize = 1024;
+  int64_t count;
+  int32_t edges[kSize + kAhead], rows[kSize + kAhead];
+};
+
+// Scatters one tile of a batch or, without one, of edges [begin, end) that read their own rows.
+template <class T, Op kOp, class Tile>
+JAXOPS_APART void scatter_tile(const Work& w, Partials partials, const Batch* batch, int64_t begin,
+                               int64_t end, int64_t head, int64_t column) {
   using S = State<T, kOp>;
-  constexpr int64_t kBatch = 1024;
-  const Work w = work;
+  constexpr int kValid = Tile::valid, kColumns = Tile::columns;
   const auto flip = S::flip_of(w);
   const int32_t* ids = w.out.index;
-  const Table sums{partials.values, w.out.rows, ids}, tallies{partials.tallies, w.out.rows, ids};
-  const int64_t columns_per_head = w.width / w.heads;
+  const int64_t width = w.width;
+  const T* in = static_cast<T*>(w.in.data) + column;
 
-  for (; begin < end; begin += kBatch) {
-    int32_t picked[kBatch + kAhead];
-    int64_t count = 0;
-    for (int64_t e = begin, stop = lesser(begin + kBatch, end); e < stop; ++e) {
-      picked[count] = e;
-      count += (static_cast<uint64_t>(ids[e] - low) < static_cast<uint64_t>(high - low)) &
-               has_row(w.in, e);
+  auto add = [&](int64_t e, int64_t row, auto adjust) JAXOPS_INLINE {
+    const int64_t from = row * width, to = ids[e] * width + column;
+    unrolled<Tile::count>([&](int i) JAXOPS_INLINE {
+      const Vec<T> v = adjust(load<kValid>(in + from + i * kValid), i * kValid);
+      S::of_edge(v, splat<Mask<T>>(e), flip).template add_to<kValid>(partials, to + i * kValid, flip);
+    });
+  };
+  auto plain = [](Vec<T> v, int) JAXOPS_INLINE { return v; };
+  auto prepare = [&](int64_t e) JAXOPS_INLINE {
+    const int64_t to = ids[e] * width + column;
+    prefetch<kColumns * sizeof(Acc<T>)>(partials.values, to * int64_t{sizeof(Acc<T>)});
+    if constexpr (S::kTallies) prefetch<kColumns * 4>(partials.tallies, to * 4);
+  };
+  auto for_batch = [&](auto step) JAXOPS_INLINE {
+    for (int64_t i = 0, count = batch->count; i < count; ++i) {
+      prepare(batch->edges[i + kAhead]);
+      prefetch<kColumns * sizeof(T)>(in, batch->rows[i + kAhead] * width * int64_t{sizeof(T)});
+      step(batch->edges[i], batch->rows[i], batch->edges[i + kAhead]);
     }
-    for (int64_t i = 0; i < kAhead; ++i) picked[count + i] = begin;
+  };
 
+  if (!batch) {
+    const uint64_t segments = w.out.rows;
+    for (int64_t e = begin, last = w.edges - 1; e < end; ++e) {
+      if constexpr (kValid > 1) prepare(lesser(e + kAhead, last));
+      if (static_cast<uint64_t>(int64_t{ids[e]}) < segments) add(e, e, plain);
+    }
+  } else if (!w.best.data) {
+    for_batch([&](int64_t e, int64_t row, int64_t) JAXOPS_INLINE {
+      const Vec<T> scale = weight<T>(w, w.weights, e, head);
+      add(e, row, [&](Vec<T> v, int) JAXOPS_INLINE { return v * scale; });
+    });
+  } else if constexpr (kOp == Op::kSum && kHasGradient<T>) {
+    for_batch([&](int64_t e, int64_t row, int64_t later) JAXOPS_INLINE {
+      if (w.key.data) prefetch_cell<T, Tile>(w, w.key, later, column);
+      const Vec<T> scale = weight<T>(w, w.weights, e, head);
+      with_gate<T, kValid>(w, e, head, column, [&](auto open) JAXOPS_INLINE {
+        add(e, row, [&](Vec<T> v, int i) JAXOPS_INLINE { return keep(open(i), v * scale); });
+      });
+    });
+  }
+}
+
+// Picks the edges of [begin, end) whose segment is in [low, high), with no branch to mispredict.
+JAXOPS_APART void pick(const Work& w, int64_t begin, int64_t end, int64_t low, int64_t high,
+                       Batch& batch) {
+  const Table in = w.in;
+  const int32_t* ids = w.out.index;
+  int64_t count = 0;
+  for (int64_t e = begin; e < end; ++e) {
+    const bool mine = static_cast<uint64_t>(ids[e] - low) < static_cast<uint64_t>(high - low);
+    const bool taken = mine & has_row(in, e);
+    batch.rows[count] = row_of(in, e), batch.edges[count] = e;
+    count += taken;
+  }
+  for (int64_t i = count; i < count + kAhead; ++i) batch.edges[i] = begin, batch.rows[i] = 0;
+  batch.count = count;
+}
+
+template <class T, Op kOp>
+void scatter(const Work& w, Partials partials, int64_t begin, int64_t end, int64_t low,
+             int64_t high) {
+  const bool picks = w.in.index || w.best.data || high - low < w.out.rows;
+  const int64_t step = picks ? Batch::kSize : edges_per_block<T>(w);
+  const int64_t columns_per_head = w.width / w.heads;
+  const int32_t* ids = w.out.index;
+  Batch batch;
+  for (; begin < end; begin += step) {
+    const int64_t stop = lesser(begin + step, end);
+    if (picks) pick(w, begin, stop, low, high, batch);
     auto add_tile = [&](auto tile, int64_t head, int64_t column) JAXOPS_INLINE {
-      using Piece = decltype(tile);
-      constexpr int kValid = tile.valid;
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t e = picked[i], later = picked[i + kAhead];
-        if constexpr (kValid > 1) {
-          prefetch_cell<T, Piece>(w, w.in, later, column);
-          prefetch_cell<Acc<T>, Piece>(w, sums, later, column);
-          if constexpr (S::kTallies) prefetch_cell<int32_t, Piece>(w, tallies, later, column);
-        }
-        const T* in = cell<T>(w, w.in, e, column);
-        const int64_t at = ids[e] * w.width + column;
-        auto add = [&](auto adjust) JAXOPS_INLINE {
-          unrolled<tile.count>([&](int j) JAXOPS_INLINE {
-            const Vec<T> v = adjust(load<kValid>(in + j * kValid), column + j * kValid);
-            S::of_edge(v, splat<Mask<T>>(e), flip).template add_to<kValid>(partials, at + j * kValid, flip);
-          });
-        };
-        if (!w.weights && !w.best.data) {
-          add([](Vec<T> v, int64_t) JAXOPS_INLINE { return v; });
-          continue;
-        }
-        const Vec<T> scale = w.weights ? weight<T>(w, w.weights, e, head) : splat<Vec<T>>(1);
-        if (kOp != Op::kSum || !w.best.data) {
-          add([&](Vec<T> v, int64_t) JAXOPS_INLINE { return v * scale; });
-          continue;
-        }
-        if (w.key.data) prefetch_cell<T, Piece>(w, w.key, later, column);
-        add([&](Vec<T> v, int64_t at_column) JAXOPS_INLINE {
-          return keep(gate<T, kValid>(w, e, head, at_column), v * scale);
-        });
-      }
+      scatter_tile<T, kOp, decltype(tile)>(w, partials, picks ? &batch : nullptr, begin, stop, head, column);
     };
-    for_head_tiles<T, S::kTile>(w, columns_per_head, add_tile);
-    for (int64_t i = 0; w.counted && i < count; ++i) ++partials.counts[ids[picked[i]]];
+    for_head_tiles<T, State<T, kOp>::kTile>(w, columns_per_head, add_tile);
+    if (!w.counted) continue;
+    if (picks) for (int64_t i = 0; i < batch.count; ++i) ++partials.counts[ids[batch.edges[i]]];
+    else for (int64_t e = begin; e < stop; ++e) if (has_row(w.out, e)) ++partials.counts[ids[e]];
   }
 }
 
@@ -199,7 +238,7 @@ Reducer reducer_for(Type type, Op op) {
     using T = decltype(value);
     switch (op) {
       case Op::kSum: return kReducer<T, Op::kSum>;
-      case Op::kProd: return kReducer<T, Op::kProd>;
+      case Op::kProd: return kReducer<Acc<T>, Op::kProd>;  // never asked of half precision
       case Op::kMax: return kReducer<T, Op::kMax>;
       case Op::kMaxCount: return kReducer<T, Op::kMaxCount>;
       default: return kReducer<T, Op::kMaxFirst>;
@@ -212,7 +251,11 @@ EdgeLoop broadcast_for(Type type) {
 }
 
 EdgeLoop dot_for(Type type) {
-  return with_type(type, [](auto value) -> EdgeLoop { return dot<decltype(value)>; });
+  return with_type(type, [](auto value) -> EdgeLoop {
+    using T = decltype(value);
+    if constexpr (kHasGradient<T>) return dot<T>;
+    else return nullptr;
+  });
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct State {
   static constexpr bool kIsMax = kOp != Op::kSum && kOp != Op::kProd;
   static constexpr bool kTallies = kOp == Op::kMaxCount || kOp == Op::kMaxFirst;
   // How many states a loop can hold in registers.
-  static constexpr int kTile = kOp == Op::kProd ? 1 : kTallies ? 4 : 8;
+  static constexpr int kTile = lesser(kMostVectors<T>, kOp == Op::kProd ? 1 : kTallies ? 4 : 8);
 
   V value;
   M tally;

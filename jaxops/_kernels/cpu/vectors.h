@@ -15,6 +15,8 @@
 #endif
 
 #define JAXOPS_INLINE __attribute__((always_inline))
+// For an inner loop that should have the registers to itself.
+#define JAXOPS_APART __attribute__((noinline))
 
 namespace jaxops {
 namespace {
@@ -157,6 +159,13 @@ JAXOPS_INLINE inline void store_tally(int32_t* to, Mask<T> tally) {
   write<kValid>(to, __builtin_convertvector(tally, typename VectorOf<int32_t, kLanes<T>>::type));
 }
 
+// The most vectors in a tile. Large tiles take long to compile, so only the usual types get them.
+#if defined(__x86_64__) && !defined(__AVX2__)
+template <class T> constexpr int kMostVectors = 2;
+#else
+template <class T> constexpr int kMostVectors = std::is_same_v<Acc<T>, float> ? 8 : 2;
+#endif
+
 // A piece of a row that fits in registers: kCount vectors with kValid lanes in use.
 template <int kValid, int kCount>
 struct Tile {
@@ -192,7 +201,7 @@ JAXOPS_INLINE inline void prefetch(const void* base, int64_t offset) {
   });
 }
 
-JAXOPS_INLINE inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+JAXOPS_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
 }  // namespace
 }  // namespace jaxops
