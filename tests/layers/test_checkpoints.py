@@ -18,16 +18,20 @@ IDS = np.array([0, 1, 1, 0])
 class LinenModel(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        x = flax_layers.linen.EmbeddingBag(10, 8, padding_idx=0, name="embed")(tokens)
-        x = flax_layers.linen.AttentionPool(8, 2, name="pool")(x, IDS, 2)
+        x = flax_layers.linen.EmbeddingBag(10, 8, padding_idx=0, deterministic=True, name="embed")(
+            tokens
+        )
+        x = flax_layers.linen.AttentionPool(8, 2, deterministic=True, name="pool")(x, IDS, 2)
         return flax_layers.linen.StreamingTemporalShift(name="shift")(x)
 
 
 class NnxModel(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.embed = flax_layers.nnx.EmbeddingBag(10, 8, padding_idx=0, rngs=rngs)
-        self.pool = flax_layers.nnx.AttentionPool(8, 2, rngs=rngs)
+        self.embed = flax_layers.nnx.EmbeddingBag(
+            10, 8, padding_idx=0, deterministic=True, rngs=rngs
+        )
+        self.pool = flax_layers.nnx.AttentionPool(8, 2, deterministic=True, rngs=rngs)
         self.shift = flax_layers.nnx.StreamingTemporalShift()
         self.shift.init_cache((2, 8))
 
