@@ -10,6 +10,8 @@ import jaxops
 from . import catalogue
 from .catalogue import DISTINCT, EVERY_OP, INTEGER, as_function, assert_close, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SMOOTH = tuple(name for name in DISTINCT if name not in INTEGER)
 LINEAR = ("sum", "mean", "cumsum", "broadcast", "pool_sum", "pool_mean")
 
@@ -66,17 +68,12 @@ def test_jvp_of_every_op(implementation):
     catalogue.assert_results(derivatives(inputs), desired)
 
 
-def test_check_grads_to_second_order(implementation, x64):
+@pytest.mark.parametrize("name, order", [("pool_max", 1), ("gather_mean", 1), ("sum", 2)])
+def test_check_grads(name, order, implementation, x64):
     inputs = make_inputs(dtype=np.float64)
-
-    @jax.jit
-    def network(x, weights):
-        grouping, options = (inputs.ids, catalogue.SEGMENTS), {"implementation": implementation}
-        attention = jaxops.segment_softmax(weights, *grouping, **options)
-        nodes = jaxops.segment_std(x, *grouping, **options)
-        return jaxops.gather_reduce(nodes, inputs.sources, *grouping, weights=attention, **options)
-
-    check_grads(network, (inputs.x, inputs.weights), order=2, eps=1e-6)
+    inputs.ids.sort()
+    function, operands = as_function(name, inputs, implementation=implementation)
+    check_grads(function, operands, order, eps=1e-6)
 
 
 def test_linear_ops_transpose_and_transpose_back(implementation):

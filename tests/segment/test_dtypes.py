@@ -36,6 +36,7 @@ def test_every_half_precision_number_survives_a_round_trip(dtype, implementation
     np.testing.assert_array_equal(np.asarray(out, np.float32)[keep], desired[keep])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_float64_keeps_its_precision(implementation, x64):
     inputs = make_inputs(dtype=np.float64)
     inputs = inputs._replace(ids=np.int64(inputs.ids), sources=np.int64(inputs.sources))
@@ -51,6 +52,7 @@ def test_x64_does_not_widen_float32(implementation, x64):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
+@pytest.mark.usefixtures("quick_compiles")
 def test_integer_pools_keep_their_dtype_and_truncate(dtype, implementation, x64):
     low = -9 if np.issubdtype(dtype, np.signedinteger) else 0
     x = np.random.default_rng(0).integers(low, 10, (catalogue.ROWS, 3)).astype(dtype)
@@ -76,6 +78,7 @@ def test_integer_pools_keep_their_dtype_and_truncate(dtype, implementation, x64)
     ],
     ids=["sum beyond int8", "count beyond int8", "negative", "beyond float32", "beyond float64"],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_integer_pool_mean_is_exact(dtype, rows, desired, implementation, x64):
     ids = np.zeros(len(rows), np.int32)
     out = jaxops.segment_pool(np.array(rows, dtype), ids, "MEAN", implementation=implementation)
@@ -89,6 +92,7 @@ def test_the_least_integer_is_not_an_empty_segment(implementation):
     assert jaxops.segment_argmax(x, ids, implementation=implementation).tolist() == [0, -1, 1]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_integers_give_floats_only_where_jnp_does(implementation):
     floats = ("mean", "std", "logsumexp", "softmax", "gather_mean")
     integers = ("cumsum", "broadcast", "argmin", "gather_sum", "gather_max")
@@ -108,6 +112,7 @@ def test_integers_give_floats_only_where_jnp_does(implementation):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.uint64])
+@pytest.mark.usefixtures("quick_compiles")
 def test_ids_of_any_integer_dtype(dtype, implementation, x64):
     """More segments than a narrow dtype can count must not wrap the bound."""
     indices = np.array([127, 0, 127], dtype)
@@ -151,11 +156,13 @@ WIDE = [np.int64([2**32, -(2**32) + 1, 1]), np.uint64([2**32, 2**64 - 1, 1])]
 
 
 @pytest.mark.parametrize("wide", WIDE, ids=["int64", "uint64"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_traced_64_bit_indices_do_not_wrap(wide, implementation, x64):
     check_wide_indices_are_padding(wide, jax.jit, implementation)
 
 
 @pytest.mark.parametrize("wide", WIDE, ids=["int64", "uint64"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_numpy_64_bit_indices_do_not_wrap_without_x64(wide, implementation):
     check_wide_indices_are_padding(wide, lambda function: function, implementation)
 
@@ -165,20 +172,12 @@ def test_float64_numpy_data_becomes_float32_without_x64(implementation):
     np.testing.assert_array_equal(out, np.float32([3]), strict=True)
 
 
-def test_booleans_are_counted_or_refused_but_never_summed_to_true():
-    try:
-        out = jaxops.segment_sum(np.array([True, True, False]), np.int32([0, 0, 1]))
-    except TypeError as error:
-        assert "bool" in str(error)
-    else:
-        assert out.tolist() == [2, 0]
+def test_a_sum_of_booleans_counts_them():
+    out = jaxops.segment_sum(np.array([True, True, False]), np.int32([0, 0, 1]))
+    np.testing.assert_array_equal(out, np.int32([2, 0]), strict=True)
 
 
 @pytest.mark.parametrize("pooltype", ["SUM", "MAX"])
-def test_a_fill_value_beyond_the_dtype_rounds_or_is_refused_without_a_warning(pooltype):
-    try:
-        out = jaxops.segment_pool(np.float16([1]), np.int32([1]), pooltype, fill_value=-1e9)
-    except ValueError as error:
-        assert "fill_value" in str(error)
-    else:
-        assert out.tolist() == [-np.inf, 1]
+def test_a_fill_value_beyond_the_dtype_rounds_without_a_warning(pooltype):
+    out = jaxops.segment_pool(np.float16([1]), np.int32([1]), pooltype, fill_value=-1e9)
+    assert out.tolist() == [-np.inf, 1]

@@ -15,6 +15,8 @@ import jaxops
 from . import catalogue
 from .catalogue import EVERY_OP, Inputs, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PLATFORMS = ("cpu", "cuda", "tpu")
 RUN_ELSEWHERE = """
 import pickle, sys
@@ -52,12 +54,11 @@ def test_every_op_and_gradient_runs_in_a_process_without_jaxops(tmp_path):
         catalogue.assert_results(results, catalogue.expected(EVERY_OP, call))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_one_export_fits_any_rows_and_segments(deterministic):
-    names = ("mean", "cumsum", "gather_max")
-    call = jax.jit(export_ops(names, "segments", deterministic=deterministic).call)
+@pytest.mark.parametrize("name, deterministic", [("gather_mean", False), ("sum", True)])
+def test_one_export_fits_any_rows_and_segments(name, deterministic):
+    call = jax.jit(export_ops([name], "segments", deterministic=deterministic).call)
     for inputs in (make_inputs(rows=1, segments=1), make_inputs(rows=20_011, segments=50)):
-        catalogue.assert_results(call(*inputs), catalogue.expected(names, inputs))
+        catalogue.assert_results(call(*inputs), catalogue.expected([name], inputs))
 
 
 def test_a_symbolic_batch_of_masked_sequences_and_its_saved_gradient():

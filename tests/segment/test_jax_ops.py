@@ -11,6 +11,8 @@ import jaxops
 
 from .catalogue import SEGMENTS, assert_close, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 NAMES = ("segment_sum", "segment_prod", "segment_max", "segment_min")
 
 

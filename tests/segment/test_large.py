@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
@@ -46,7 +47,7 @@ def large_inputs(pattern, width, dtype=np.float32):
     return inputs._replace(ids=ids, **floats)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.cache
 def narrow_case(pattern, width):
     inputs = large_inputs(pattern, width)
     return inputs, catalogue.expected(NAMES, inputs)
@@ -60,15 +61,16 @@ def compare(inputs, desired, implementation):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("width", [1, 3, 8])
+@pytest.mark.parametrize("width", [1, 8])
 def test_narrow_rows(width, pattern, implementation):
     compare(*narrow_case(pattern, width), implementation)
 
 
 @pytest.mark.parametrize(
-    "width, pattern", [(80, "sorted with padding"), (80, "unsorted"), (200, "one giant segment")]
+    "width, pattern",
+    [(3, "skewed"), (80, "sorted with padding"), (80, "unsorted"), (200, "one giant segment")],
 )
-def test_wide_rows(width, pattern, implementation):
+def test_other_widths(width, pattern, implementation):
     inputs = large_inputs(pattern, width)
     compare(inputs, catalogue.expected(("sum", "max", "gather_sum"), inputs), implementation)
 
@@ -105,3 +107,32 @@ def test_far_more_segments_than_rows(implementation):
     names = ("mean", "max", "gather_sum")
     for ids in (inputs.ids, np.sort(inputs.ids)):
         catalogue.check(names, inputs._replace(ids=ids), implementation=implementation)
+
+
+def test_vmap_over_ids_of_many_chunks(implementation):
+    names = ("max", "gather_sum")
+    items = [narrow_case(pattern, 8) for pattern in ("skewed", "unsorted")]
+    inputs = items[0][0]
+
+    def evaluate(ids):
+        return catalogue.evaluate(names, inputs._replace(ids=ids), implementation=implementation)
+
+    results = jax.jit(jax.vmap(evaluate))(np.stack([inputs.ids for inputs, _ in items]))
+    desired = catalogue.stack([{name: arrays[name] for name in names} for _, arrays in items])
+    catalogue.assert_results(results, desired)
+
+
+@functools.cache
+def lowered_for_cuda():
+    """The compositions take another form on accelerators. It is portable, so it runs here too."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    program = jax.jit(lambda *arrays: catalogue.evaluate(NAMES, catalogue.Inputs(*arrays)))
+    export = jax.export.export(program, platforms=["cuda"], disabled_checks=anywhere)
+    return jax.jit(export(*large_inputs("skewed", 8)).call)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_form_for_accelerators(pattern):
+    inputs, desired = narrow_case(pattern, 8)
+    x = np.where(inputs.ids[:, None] < 0, np.nan, inputs.x)
+    catalogue.assert_results(lowered_for_cuda()(*inputs._replace(x=x)), desired, 1e-4)

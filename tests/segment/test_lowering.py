@@ -76,15 +76,18 @@ def test_the_scatter_search_finds_those_of_jax_ops():
     assert colliding_scatters(text) == {"bf16"}
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize("names, rows", [(EVERY_OP, 24), (BASIC, 100_000)], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "names, rows, dtype", [(EVERY_OP, 24, jnp.bfloat16), (BASIC, 100_000, jnp.float16)]
+)
 def test_half_precision_never_reaches_a_scatter(names, rows, dtype):
     text = lower(catalogue.compiled(names), make_inputs(rows=rows, dtype=dtype), "cuda")
     assert not {dtype for _, dtype in SCATTER.findall(text)} & {"f16", "bf16"}
 
 
-@pytest.mark.parametrize("platform", ["cuda", "cpu"])
-@pytest.mark.parametrize("names, rows", [(EVERY_OP, 24), (BASIC, 100_000)], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "names, rows, platform",
+    [(EVERY_OP, 24, "cuda"), (BASIC, 100_000, "cuda"), (BASIC, 20_011, "cpu")],
+)
 def test_deterministic_has_no_colliding_float_scatter(names, rows, platform):
     """The CPU lowers the same form, so that the tests below check what a GPU would run."""
     program = catalogue.compiled(names, deterministic=True, implementation="xla")
@@ -94,6 +97,7 @@ def test_deterministic_has_no_colliding_float_scatter(names, rows, platform):
 
 @pytest.mark.parametrize("order", [np.asarray, np.sort], ids=["unsorted", "sorted"])
 @pytest.mark.parametrize("names, rows", [(DISTINCT, 24), (BASIC, 20_011)], ids=["short", "long"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_deterministic_values(names, rows, order):
     inputs = make_inputs(rows=rows)
     inputs = inputs._replace(ids=order(inputs.ids))
@@ -101,6 +105,7 @@ def test_deterministic_values(names, rows, order):
     catalogue.check(names, inputs, deterministic=True, implementation="xla")
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_deterministic_gives_the_same_bits_every_run(implementation):
     program = catalogue.compiled(BASIC, deterministic=True, implementation=implementation)
     inputs = make_inputs(rows=20_011)

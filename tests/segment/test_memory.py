@@ -8,6 +8,8 @@ import pytest
 
 import jaxops
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 EDGES, NODES, FEATURES = 2_000_000, 50_000, 128
 
 

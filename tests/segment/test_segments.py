@@ -12,6 +12,8 @@ from jaxops import Segments
 from . import catalogue
 from .catalogue import EVERY_OP, ROWS, SEGMENTS, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # (constructor, its array, its other arguments, num_segments, each row's segment or -1)
 CASES = {
     "ids": (Segments.from_ids, [2, -3, 0, 7], (4,), 4, [2, -1, 0, -1]),

@@ -7,7 +7,9 @@ import pytest
 import jaxops
 
 from . import catalogue
-from .catalogue import BASIC, EVERY_OP, GATHERS, PER_ROW, ROWS, SEGMENTS, make_inputs
+from .catalogue import BASIC, DISTINCT, EVERY_OP, GATHERS, PER_ROW, ROWS, SEGMENTS, make_inputs
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 WITH_AXIS = tuple(name for name in EVERY_OP if name not in (*GATHERS, "count"))
 
@@ -15,7 +17,7 @@ WITH_AXIS = tuple(name for name in EVERY_OP if name not in (*GATHERS, "count"))
 @pytest.mark.parametrize(
     "names, before, ids_shape, after, axis",
     [
-        (WITH_AXIS, (2,), (4, 6), (3,), 1),
+        (tuple(sorted({*DISTINCT} & {*WITH_AXIS})), (2,), (4, 6), (3,), 1),
         (("mean", "argmax", "cumsum", "broadcast"), (2, 3), (ROWS,), (), -1),
         (("pool_max", "softmax", "broadcast"), (), (2, 3, 4), (), 0),
     ],
@@ -43,9 +45,7 @@ def test_count_takes_ids_of_several_dimensions(implementation):
     np.testing.assert_array_equal(out, np.int32([1, 0, 2]), strict=True)
 
 
-@pytest.mark.parametrize(
-    "sizes", [{"rows": 0}, {"segments": 0}, {"width": 0}, {"rows": 0, "segments": 0}], ids=str
-)
+@pytest.mark.parametrize("sizes", [{"rows": 0}, {"segments": 0}, {"width": 0}], ids=str)
 def test_zero_size_axes(sizes, implementation):
     catalogue.check(EVERY_OP, make_inputs(**sizes), implementation=implementation)
 

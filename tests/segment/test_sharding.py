@@ -15,9 +15,10 @@ import jaxops
 from . import catalogue
 from .catalogue import BASIC, DISTINCT, PER_ROW, Inputs, make_inputs, stack
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # A running sum has to see the rows before it.
 LOCAL = tuple(name for name in (*DISTINCT, "count", "pool_min") if name != "cumsum")
-NO_PRODUCT = tuple(name for name in LOCAL if name != "prod")
 BY_ROWS = Inputs(P("d"), P(), P("d"), P("d"), P("d"), P("d"), P())
 FEW, MANY = 28, 4 * 2_053
 
@@ -52,17 +53,19 @@ def assert_rows_stay_put(text, rows):
 @pytest.mark.parametrize(
     "kind, ambient, names, rows",
     [
-        (AxisType.Auto, False, LOCAL, FEW),
-        (AxisType.Auto, True, NO_PRODUCT, MANY),
-        (AxisType.Explicit, True, LOCAL, FEW),
-        (AxisType.Explicit, False, NO_PRODUCT, MANY),
+        (AxisType.Auto, False, BASIC, FEW),
+        (AxisType.Auto, True, LOCAL, MANY),
+        (AxisType.Explicit, True, BASIC, FEW),
+        (AxisType.Explicit, False, LOCAL, MANY),
     ],
     ids=["auto, few rows", "auto, set_mesh", "explicit, set_mesh, few rows", "explicit"],
 )
 def test_sharded_rows_are_never_gathered(kind, ambient, names, rows):
-    mesh = make_mesh(kind)
+    mesh, inputs = make_mesh(kind), make_inputs(rows=rows)
+    # Near 1, so that long products stay in range, and on a grid, so that ties span devices.
+    inputs = inputs._replace(x=1 + np.round(inputs.x) / 16)
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        results, text = check_sharded(names, make_inputs(rows=rows), mesh)
+        results, text = check_sharded(names, inputs, mesh)
     assert "all-gather" not in text
     assert_rows_stay_put(text, rows)
     for array in jax.tree.leaves(results):

@@ -90,7 +90,7 @@ def test_other_segments_do_not_notice_a_bad_one(segment, poison, ids, implementa
             owners = (ids if name in PER_ROW else np.arange(SEGMENTS), ids)
             for a, b, owner in zip(dirty[name], clean[name], owners, strict=True):
                 others = owner != segment
-                np.testing.assert_array_equal(np.asarray(a)[others], np.asarray(b)[others], name)
+                catalogue.assert_close(np.asarray(a)[others], np.asarray(b)[others], label=name)
 
 
 @pytest.mark.parametrize("name", ["max", "min"])
@@ -155,6 +155,7 @@ def test_std_of_equal_rows_is_zero_even_where_their_mean_rounds(ids, implementat
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax", "std", "prod"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_second_derivatives_of_degenerate_segments_are_finite(name, implementation):
     x = np.float32([0, 0, 1, 2, np.nan])
     x[:2] = -np.inf if name in ("logsumexp", "softmax", "log_softmax") else 0

@@ -10,6 +10,8 @@ import jaxops
 from . import catalogue
 from .catalogue import assert_close, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Rows 0 and 3 tie in segment 0. The padding row holds the same value, and segment 1 is empty.
 X, IDS = np.float32([7, 7, 1, 7, 3]), np.int32([0, -1, 0, 0, 2])
 JACOBIANS = {

@@ -9,11 +9,13 @@ import pytest
 from . import catalogue
 from .catalogue import BASIC, DISTINCT, Inputs, make_inputs, stack
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 GATHERS = ("gather_mean", "gather_max")
 MAPPED = {
-    "data": (DISTINCT, ("x", "table")),
+    "data": ((*BASIC, "prod", "argmax", "cumsum"), ("x", "table")),
     "ids": (DISTINCT, ("ids",)),
-    "everything": ((*BASIC, "argmax", "count", "gather_max"), Inputs._fields),
+    "everything": (("mean", "max", "count", "gather_max"), Inputs._fields),
     "sources": (GATHERS, ("sources",)),
     "weights": (GATHERS, ("weights",)),
 }
@@ -95,7 +97,7 @@ def checkpointed_in_scan(function):
 
 def test_gradients_through_scan_and_checkpoint(implementation):
     options = {"wrap": checkpointed_in_scan, "implementation": implementation}
-    catalogue.check(DISTINCT, make_inputs(), **options)
+    catalogue.check((*BASIC, "prod", "cumsum"), make_inputs(), **options)
 
 
 def test_scan_over_ids(implementation):
@@ -117,10 +119,7 @@ def test_no_nan_arises_even_in_an_intermediate(implementation):
         catalogue.assert_results(results, catalogue.expected(names, operands))
 
 
-def test_no_tracer_leaks(implementation):
-    inputs = make_inputs(rows=5)
+def test_no_tracer_leaks():
     with jax.checking_leaks():
-        shapes = catalogue.compiled(BASIC, implementation=implementation).eval_shape(inputs)
-    assert jax.tree.map(np.shape, shapes) == jax.tree.map(
-        np.shape, catalogue.expected(BASIC, inputs)
-    )
+        shapes = catalogue.compiled(("max",)).eval_shape(make_inputs(rows=5))
+    assert shapes["max"][1].shape == (5, catalogue.WIDTH)

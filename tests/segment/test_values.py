@@ -38,6 +38,7 @@ def test_every_op(ids, implementation):
 
 
 @every_pattern
+@pytest.mark.usefixtures("quick_compiles")
 def test_sortedness_is_only_a_hint(ids, implementation):
     names = ("sum", "max", "argmax", "softmax", "cumsum", "gather_sum", "gather_max")
     inputs = make_inputs()._replace(ids=ids)
@@ -63,12 +64,14 @@ def test_reverse_cumsum(ids, implementation):
 
 
 @pytest.mark.parametrize("fill_value", [-2.5, float("nan")])
+@pytest.mark.usefixtures("quick_compiles")
 def test_empty_segments_get_the_fill_value(fill_value, implementation):
     names = ("mean", "min", "pool_sum", "pool_max", "gather_sum", "gather_min")
     check(names, make_inputs(), fill_value=fill_value, implementation=implementation)
 
 
 @pytest.mark.parametrize("convert", [np.array, jnp.array], ids=["numpy", "jax"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_eager_calls_match_and_leave_their_inputs_alone(convert):
     original = make_inputs()._replace(ids=PATTERNS["padding inside segments"].astype(np.int32))
     inputs = jax.tree.map(convert, original)
