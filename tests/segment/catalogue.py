@@ -159,6 +159,8 @@ def _expected(name, inputs, options):
 
 def assert_close(actual, desired, tolerance=1e-5, label=""):
     """Requires equal shapes, and errors within `tolerance` of the largest finite value."""
+    if np.array_equal(actual, desired):  # far cheaper on large arrays
+        return
     actual, desired = np.asarray(actual, np.float64), np.asarray(desired, np.float64)
     scale = np.abs(desired[np.isfinite(desired)]).max(initial=0) or 1
     np.testing.assert_allclose(

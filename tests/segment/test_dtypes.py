@@ -8,12 +8,15 @@ import pytest
 import jaxops
 
 from . import catalogue, reference
-from .catalogue import DISTINCT, INTEGER, POOLS, SEGMENTS, check, make_inputs
+from .catalogue import BASIC, DISTINCT, INTEGER, POOLS, SEGMENTS, check, make_inputs
 
 
 @pytest.mark.parametrize(
     "dtype, names",
-    [(jnp.bfloat16, DISTINCT), (jnp.float16, (*POOLS, "softmax", "gather_mean"))],
+    [
+        (jnp.bfloat16, (*BASIC, "prod", "std", "logsumexp", "cumsum", "gather_max")),
+        (jnp.float16, (*POOLS, "softmax", "gather_mean")),
+    ],
     ids=["bfloat16", "float16"],
 )
 def test_half_precision_rounds_once(dtype, names, implementation):

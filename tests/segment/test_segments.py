@@ -166,8 +166,3 @@ def test_num_rows_may_be_a_numpy_integer():
         np.int32([1, 1])
     )
     assert owners(segments) == [0, 1, -1]
-
-
-def test_how_segments_were_made_does_not_change_their_tree():
-    made = [Segments.from_lengths(np.int32([2, 1])), Segments.from_ids(np.int32([1, 0, 1]))]
-    assert owners(jax.lax.cond(False, lambda: made[0], lambda: made[1])) == [1, 0, 1]

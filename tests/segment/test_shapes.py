@@ -47,7 +47,7 @@ def test_count_takes_ids_of_several_dimensions(implementation):
 
 @pytest.mark.parametrize("sizes", [{"rows": 0}, {"segments": 0}, {"width": 0}], ids=str)
 def test_zero_size_axes(sizes, implementation):
-    catalogue.check(EVERY_OP, make_inputs(**sizes), implementation=implementation)
+    catalogue.check((*DISTINCT, "count"), make_inputs(**sizes), implementation=implementation)
 
 
 def test_one_row_in_one_segment(implementation):

@@ -224,3 +224,17 @@ def test_segments_from_sharded_boundaries(constructor, desired):
         boundaries = jax.device_put(np.int32([0, 1, 2, 5]), P("d"))
         counts = jax.jit(lambda array: jaxops.segment_count(constructor(array, 8)))(boundaries)
     assert counts.tolist() == desired
+
+
+@pytest.mark.parametrize(
+    "constructor, boundary", [(jaxops.Segments.from_lengths, 3), (jaxops.Segments.from_starts, 0)]
+)
+def test_vmap_over_a_sharded_batch_of_segments(constructor, boundary):
+    def total(x, boundaries):
+        return jaxops.segment_sum(x, constructor(boundaries, 3))
+
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    boundaries = np.full((4, 1), boundary, np.int32)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        out = jax.jit(jax.vmap(total))(*jax.device_put((x, boundaries), P("d")))
+    np.testing.assert_array_equal(out, [[3], [12], [21], [30]])

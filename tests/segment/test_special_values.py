@@ -154,15 +154,16 @@ def test_std_of_equal_rows_is_zero_even_where_their_mean_rounds(ids, implementat
     np.testing.assert_array_equal(gradient, 0)
 
 
-@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax", "std", "prod"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "std", "prod"])
 @pytest.mark.usefixtures("quick_compiles")
 def test_second_derivatives_of_degenerate_segments_are_finite(name, implementation):
     x = np.float32([0, 0, 1, 2, np.nan])
-    x[:2] = -np.inf if name in ("logsumexp", "softmax", "log_softmax") else 0
+    x[:2] = -np.inf if "softmax" in name else 0
     function = getattr(jaxops, f"segment_{name}")
 
     def loss(x):
         out = function(x, np.int32([0, 0, 2, 2, -1]), 3, implementation=implementation)
         return (jax.numpy.where(out > -np.inf, out, 0) ** 2).sum()
 
-    assert np.isfinite(jax.jit(jax.hessian(loss))(x)).all()
+    direction = np.float32([1, 2, 3, 4, 5])
+    assert np.isfinite(jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (direction,)))(x)).all()

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 GATHERS = ("gather_mean", "gather_max")
 MAPPED = {
     "data": ((*BASIC, "prod", "argmax", "cumsum"), ("x", "table")),
-    "ids": (DISTINCT, ("ids",)),
+    "ids": ((*BASIC, "prod", "argmax", "cumsum", "gather_max"), ("ids",)),
     "everything": (("mean", "max", "count", "gather_max"), Inputs._fields),
     "sources": (GATHERS, ("sources",)),
     "weights": (GATHERS, ("weights",)),
