@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_int
@@ -67,20 +68,27 @@ class _Shuffle:
     size: int
 
     def apply(self, x: jax.Array, on_cpu: bool) -> jax.Array:
+        if not on_cpu:
+            return self._transposed(x)
+        # An always-true select keeps the move in one fused loop. Without it, a transpose takes up
+        # to 18 times as long as a copy on JAX 0.12.
+        channels = x.shape[self.axis]
+        always = lax.broadcasted_iota(np.int32, x.shape, self.axis) < channels
+        # Along the last axis, a transpose beats a gather only for counts that vectorise.
+        vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or self.size in (2, 3)
+        if vectorises or jax.export.is_symbolic_dim(channels):
+            return lax.select(always, self._transposed(x), jnp.zeros_like(x))
+        # Selecting against x gives the gather its memory layout, which saves a second pass.
+        return lax.select(always, self._gathered(x), x)
+
+    def _transposed(self, x: jax.Array) -> jax.Array:
         axis = self.axis
-        # XLA's CPU transpose takes up to 13 times as long as a copy, and its gather at most 1.5.
-        if on_cpu and not jax.export.is_symbolic_dim(x.shape[axis]):
-            sources = x.at[(*[slice(None)] * axis, self._sources())]
-            return sources.get(mode="promise_in_bounds", wrap_negative_indices=False)
         matrices = x.reshape(*x.shape[:axis], self.groups, self.size, *x.shape[axis + 1 :])
         return matrices.swapaxes(axis, axis + 1).reshape(x.shape)
 
-    def _sources(self) -> jax.Array | np.ndarray:
-        # Computed indices let the compiler interleave whole vectors of two or four groups. For
-        # other counts the division costs more than reading a constant table.
-        arange = jnp.arange if self.groups in (2, 4) else np.arange
-        index = arange(self.groups * self.size, dtype=np.uint32)
-        return index % self.groups * self.size + index // self.groups
+    def _gathered(self, x: jax.Array) -> jax.Array:
+        sources = np.arange(x.shape[-1], dtype=np.uint32).reshape(self.groups, -1).T.ravel()
+        return x.at[..., sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def opposite(self) -> Self:
         return type(self)(self.axis, self.size, self.groups)

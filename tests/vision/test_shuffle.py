@@ -55,6 +55,16 @@ def test_the_form_of_each_platform(axis, on_cpu):
     assert_same_bits(out, reference.shuffle(x, 2, axis))
 
 
+@pytest.mark.parametrize(("data_format", "groups"), [("NCHW", 3), ("NHWC", 2), ("NHWC", 3)])
+def test_the_forward_and_backward_pass_hold_no_temporary(data_format, groups):
+    def both(x, cotangent):
+        out, pullback = jax.vjp(lambda x: channel_shuffle(x, groups, data_format), x)
+        return out, pullback(cotangent)
+
+    x = jax.device_put(normal((4, 24, 24, 24)), jax.devices("cpu")[0])
+    assert jax.jit(both).lower(x, x).compile().memory_analysis().temp_size_in_bytes < x.nbytes / 8
+
+
 @pytest.mark.parametrize("shape", [(0, 6, 2, 2), (2, 0, 2, 2), (2, 6, 0, 2)])
 def test_zero_size_axes(shape):
     x = np.zeros(shape, np.float32)
