@@ -1,0 +1,75 @@
+"""Draws the pictures of the shuffle and shift pages from the ops' output: python docs/draw.py"""
+
+from pathlib import Path
+
+import numpy as np
+
+import jaxops
+
+CELL, GAP, MARGIN = 30, 34, 34
+COLOURS = ("#9ecae9", "#ffbf79", "#a1d99b", "#d4b9e8")
+
+
+def text(x: float, y: float, words: object) -> str:
+    return f'<text x="{x:g}" y="{y:g}">{words}</text>'
+
+
+def cell(x: float, y: float, colour: str, label: object) -> str:
+    box = (
+        f'<rect x="{x:g}" y="{y:g}" width="{CELL}" height="{CELL}" fill="{colour}" stroke="#666"/>'
+    )
+    return box + text(x + CELL / 2, y + CELL / 2 + 4, label)
+
+
+def svg(width: int, height: int, parts: list[str]) -> str:
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        'font-family="sans-serif" font-size="13" text-anchor="middle">'
+    )
+    background = f'<rect width="{width}" height="{height}" fill="white"/>'
+    return "\n".join([opening, background, *parts, "</svg>\n"])
+
+
+def shuffle_picture(channels: int = 12, groups: int = 3) -> str:
+    """Channels before and after, coloured by group, with a line for each move."""
+    sources = jaxops.channel_shuffle(np.arange(channels), groups, "C").tolist()
+    top, bottom, width = MARGIN, MARGIN + 110, channels * CELL + 2 * MARGIN
+    parts = [
+        text(width / 2, top - 12, "x"),
+        text(width / 2, bottom + CELL + 22, f"channel_shuffle(x, groups={groups})"),
+    ]
+    for target, source in enumerate(sources):
+        colour = COLOURS[source // (channels // groups)]
+        start, end = MARGIN + source * CELL, MARGIN + target * CELL
+        line = f"M{start + CELL // 2} {top + CELL}L{end + CELL // 2} {bottom}"
+        parts.append(f'<path d="{line}" stroke="{colour}" stroke-width="2.5"/>')
+        parts += [cell(start, top, colour, source), cell(end, bottom, colour, source)]
+    return svg(width, bottom + CELL + MARGIN, parts)
+
+
+def shift_picture(frames: int = 4, channels: int = 4) -> str:
+    """A clip and its three shifts. Each cell shows the frame that its value comes from."""
+    clip = np.repeat(np.arange(1, frames + 1)[:, None], channels, axis=1)
+    panels = {
+        "x": clip,
+        'convention="paddle"': jaxops.temporal_shift(clip, data_format="TC"),
+        'convention="mit"': jaxops.temporal_shift(clip, data_format="TC", convention="mit"),
+        "causal=True": jaxops.temporal_shift(clip, data_format="TC", causal=True),
+    }
+    left, bottom, pitch = 84, MARGIN + channels * CELL, frames * CELL + GAP
+    parts = [text(42, MARGIN + c * CELL + 19, f"channel {c}") for c in range(channels)]
+    for index, (title, values) in enumerate(panels.items()):
+        x = left + index * pitch
+        parts.append(text(x + frames * CELL / 2, MARGIN - 12, title))
+        parts.append(text(x + frames * CELL / 2, bottom + 20, "time &#8594;"))
+        for (t, c), frame in np.ndenumerate(np.asarray(values)):
+            colour, label = (COLOURS[frame - 1], "ABCD"[frame - 1]) if frame else ("white", 0)
+            parts.append(cell(x + t * CELL, MARGIN + c * CELL, colour, label))
+    return svg(left + len(panels) * pitch - GAP // 2, bottom + MARGIN, parts)
+
+
+if __name__ == "__main__":
+    images = Path(__file__).parent / "images"
+    images.mkdir(exist_ok=True)
+    (images / "channel-shuffle.svg").write_text(shuffle_picture())
+    (images / "temporal-shift.svg").write_text(shift_picture())
