@@ -20,6 +20,7 @@ from jaxops._kernels.rules import (
     product_of_others,
     reduce,
     share,
+    softmax,
     total,
 )
 
@@ -41,5 +42,6 @@ __all__ = [
     "product_of_others",
     "reduce",
     "share",
+    "softmax",
     "total",
 ]

@@ -26,7 +26,7 @@ class Operands(NamedTuple):
     sources: Any = None  # (edges,) int32; absent: edge e reads row e
     x: Any = None  # (nodes, *features)
     y: Any = None  # (segments, *features)
-    weights: Any = None  # (edges, *features[:k]) in the accumulator's dtype; needs sources
+    weights: Any = None  # (edges, *features[:k]) in the accumulator's dtype
     gate_x: Any = None  # like x
     gate_weights: Any = None  # like weights
     gate_best: Any = None  # like y
@@ -59,7 +59,7 @@ class Spec:
     fill: Any = 0  # the result of an empty segment
     ties: str = "all"
     tally: bool = False  # whether a reduction has a second result
-    segments: int = 0  # their number, where no array shows it
+    segments: Any = None  # their number, where no array shows it
 
     def results(self, axis: int) -> list[jax.ShapeDtypeStruct]:
         out = [jax.ShapeDtypeStruct(self.shape, self.dtype)]
@@ -101,4 +101,4 @@ def in_range(index: jax.Array, size: int) -> jax.Array:
 def table_sizes(spec: Spec, o: Operands) -> tuple[int, int]:
     """The numbers of nodes and of segments. A table that is not an operand is the result."""
     nodes, segments = (spec.shape if table is None else table.shape for table in (o.x, o.y))
-    return nodes[o.axis], segments[o.axis]
+    return nodes[o.axis], segments[o.axis] if spec.segments is None else spec.segments

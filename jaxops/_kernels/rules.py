@@ -1,4 +1,4 @@
-"""The three kernels, with their derivatives, and the common ways to call them.
+"""The four kernels, with their derivatives, and the common ways to call them.
 
 `contract` is a partial derivative of one form that is linear in each of three operands,
 
@@ -6,7 +6,7 @@
 
 Leaving out `y` gives a segment sum, `x` a broadcast or a sum onto the sources, and `weights` a dot
 product per edge. So its tangents and transposes are `contract` again. `reduce` holds the reductions
-that need a last step per segment or are not linear, and `cumsum` the running sum.
+that need a last step per segment or are not linear. `softmax` and `cumsum` are what they say.
 """
 
 import dataclasses
@@ -57,6 +57,15 @@ def count(backend: Backend, o: Operands, size: int) -> jax.Array:
     rows = o.ids.shape if o.sources is None else o.x.shape[: o.axis + 1]
     nothing = jnp.zeros_like(o.ids, np.float32, shape=(*rows, 0))
     return reduce(backend, Operands(o.ids, o.sources, nothing), "mean", size, tally=True)[1]
+
+
+def softmax(backend: Backend, o: Operands, size: int) -> jax.Array:
+    """The softmax of `x` within each of `size` segments.
+
+    Given such a softmax as `weights`, it is instead the softmax's Jacobian times `x`. The Jacobian
+    is symmetric, so this gives tangents and cotangents alike.
+    """
+    return _softmax(Spec("softmax", o.x.shape, o.x.dtype, backend, segments=size), o)[0]
 
 
 def cumsum(backend: Backend, o: Operands, size: int, reverse: bool) -> jax.Array:
@@ -113,9 +122,16 @@ def _with_rows(o: Operands, table: jax.Array, rows: int) -> tuple[int, ...]:
     return (*o.ids.shape[:-1], rows, *table.shape[o.axis + 1 :])
 
 
-def _contract_tangent(spec: Spec, o: Operands, tangents: Tangents) -> Any:
-    terms = [_contract(spec, o._replace(**{name: t}))[0] for name, t in tangents.items()]
+def _add(terms: Results) -> Any:
     return functools.reduce(operator.add, terms) if terms else None
+
+
+def _not_linear(spec: Spec) -> TypeError:
+    return TypeError(f"{spec.backend.op} is not linear, so it has no transpose. Use jax.vjp.")
+
+
+def _contract_tangent(spec: Spec, o: Operands, tangents: Tangents) -> Any:
+    return _add([_contract(spec, o._replace(**{name: t}))[0] for name, t in tangents.items()])
 
 
 def _contract_jvp(spec: Spec, o: Operands, tangents: Tangents) -> tuple[Results, Any]:
@@ -143,9 +159,31 @@ def _reduce_jvp(spec: Spec, o: Operands, tangents: Tangents) -> tuple[Results, A
 
 def _reduce_transpose(spec: Spec, o: Operands, name: str, like: Any, ct: Any) -> jax.Array:
     if spec.kind != "mean":
-        raise TypeError(f"{spec.backend.op} is not linear, so it has no transpose. Use jax.vjp.")
+        raise _not_linear(spec)
     edges = count(spec.backend, o._replace(**{name: like}), spec.shape[o.axis])
     return contract(spec.backend, o._replace(y=share(ct, edges)), name, like)
+
+
+def _softmax_jvp(spec: Spec, o: Operands, tangents: Tangents) -> tuple[Results, Any]:
+    def segment_total(rows: jax.Array) -> jax.Array:
+        sums = total(spec.backend, Operands(o.ids, x=rows), spec.segments)
+        return broadcast(spec.backend, o.ids, sums)
+
+    results = _softmax(spec, o)
+    terms: list[jax.Array] = []
+    shares = results[0] if o.weights is None else o.weights
+    if "x" in tangents:
+        terms += _softmax(spec, Operands(o.ids, x=tangents["x"], weights=shares))
+    if "weights" in tangents:
+        x, moved = jnp.where(shares == 0, 0, o.x), tangents["weights"]
+        terms.append(moved * (x - segment_total(shares * x)) - shares * segment_total(moved * x))
+    return results, _add(terms)
+
+
+def _softmax_transpose(spec: Spec, o: Operands, name: str, like: Any, ct: Any) -> jax.Array:
+    if o.weights is None:
+        raise _not_linear(spec)
+    return _softmax(spec, o._replace(x=ct))[0]
 
 
 def _cumsum_jvp(spec: Spec, o: Operands, tangents: Tangents) -> tuple[Results, Any]:
@@ -158,4 +196,5 @@ def _cumsum_transpose(spec: Spec, o: Operands, name: str, like: Any, ct: Any) ->
 
 _contract = Kernel("contract", _contract_jvp, _contract_transpose)
 _reduce = Kernel("reduce", _reduce_jvp, _reduce_transpose)
+_softmax = Kernel("softmax", _softmax_jvp, _softmax_transpose)
 _cumsum = Kernel("cumsum", _cumsum_jvp, _cumsum_transpose)

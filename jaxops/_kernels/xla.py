@@ -165,6 +165,23 @@ def reduce(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
     return results
 
 
+def softmax(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
+    shape = (*o.ids.shape[:-1], spec.segments, *o.x.shape[o.axis + 1 :])
+    real = expand(in_range(o.ids, spec.segments), o.x.ndim)
+
+    def over_segment(kernel: Any, kind: str, rows: jax.Array) -> jax.Array:
+        table = Spec(kind, shape, spec.dtype, spec.backend, fill=identity(kind, spec.dtype).item())
+        return take(kernel(table, Operands(o.ids, x=rows), target)[0], o.ids)
+
+    if o.weights is not None:
+        weighted = jnp.where(o.weights == 0, 0, o.weights * o.x)
+        return [weighted - o.weights * over_segment(contract, "y", weighted)]
+    limits = jnp.finfo(spec.dtype)
+    peak = over_segment(reduce, "max", o.x).clip(limits.min, limits.max)
+    powers = jnp.where(real, jnp.exp(jnp.minimum(o.x, limits.max) - peak), 0)
+    return [powers / jnp.maximum(over_segment(contract, "y", powers), 1)]
+
+
 def cumsum(spec: Spec, o: Operands, target: Target) -> list[jax.Array]:
     def in_order(array: jax.Array) -> jax.Array:
         return jnp.flip(array, o.axis) if spec.kind == "reverse" else array

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxops import _kernels as kernels
 from jaxops._segment import vjp
 from jaxops._segment.call import Ids, Plan, Sharding, check_call, check_real
 from jaxops._segment.reduction import float_type, widen
@@ -116,12 +117,27 @@ def _in_floats(
     return op(plan, widen(x.astype(dtype)), ids).astype(dtype)
 
 
+def _exponentials(plan: Plan, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns each segment's peak, the rows less their peak, and each segment's sum of their exps.
+
+    Padding becomes -inf. A segment with nothing above -inf has the peak -inf and, so that it has
+    a logarithm, the sum 1. Rows at +inf count as the largest finite number.
+    """
+    real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
+    peak = vjp.reduce(plan, "max", jax.lax.stop_gradient(x), ids, fill=-jnp.inf)
+    largest = jnp.finfo(x.dtype).max
+    shift = vjp.broadcast(plan, jnp.where(peak == -jnp.inf, 0, jnp.minimum(peak, largest)), ids)
+    shifted = jnp.where(real, jnp.where(x == jnp.inf, largest, x), -jnp.inf) - shift
+    total = vjp.reduce(plan, "sum", jnp.exp(shifted), ids)
+    return peak, shifted, jnp.where(total == 0, 1, total)
+
+
 def _log_softmax(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    peak, shifted, total = vjp.exponentials(plan, x, ids)
+    peak, shifted, total = _exponentials(plan, x, ids)
     alive = vjp.broadcast(plan, (peak != -jnp.inf).astype(x.dtype), ids) != 0
     return jnp.where(alive, shifted - vjp.broadcast(plan, jnp.log(total), ids), -jnp.inf)
 
 
 def _logsumexp(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    peak, _, total = vjp.exponentials(plan, x, ids)
+    peak, _, total = _exponentials(plan, x, ids)
     return peak + jnp.log(total)

@@ -6,7 +6,6 @@ Every op here takes rows along axis 0 and flat int32 ids. The other ops are made
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxops import _kernels as kernels
 from jaxops._autodiff import differentiable
@@ -101,36 +100,17 @@ product = differentiable(
 )
 
 
-def exponentials(plan: Plan, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns each segment's peak, the rows less their peak, and each segment's sum of their exps.
-
-    Padding becomes -inf. A segment with nothing above -inf has the peak -inf and, so that it can
-    be divided by, the sum 1. Rows at +inf count as the largest finite number.
-    """
-    real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
-    peak = reduce(plan, "max", jax.lax.stop_gradient(x), ids, fill=-jnp.inf)
-    largest = jnp.finfo(x.dtype).max
-    shift = broadcast(plan, jnp.where(peak == -jnp.inf, 0, jnp.minimum(peak, largest)), ids)
-    shifted = jnp.where(real, jnp.where(x == jnp.inf, largest, x), -jnp.inf) - shift
-    total = reduce(plan, "sum", jnp.exp(shifted), ids)
-    return peak, shifted, jnp.where(total == 0, 1, total)
-
-
-def _softmax_body(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    _, shifted, total = exponentials(plan, x, ids)
-    return jnp.exp(shifted) * broadcast(plan, 1 / total, ids)
+def _softmax_kernel(plan: Plan, x: jax.Array, ids: jax.Array, shares: Any = None) -> jax.Array:
+    return kernels.softmax(plan.backend, Operands(ids, x=x, weights=shares), plan.size)
 
 
 def _softmax_fwd(plan: Plan, x: jax.Array, ids: jax.Array) -> Any:
     out = softmax(plan, x, ids)
-    return out, (out, ids)
+    return out, (ids, out)
 
 
-def _softmax_bwd(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-    out, ids = saved
-    weighted = out * jnp.where(out == 0, 0, cotangent)
-    total = kernels.total(plan.backend, Operands(ids, x=weighted), plan.size)
-    return weighted - out * kernels.broadcast(plan.backend, ids, total), None
-
-
-softmax = differentiable(_softmax_body, _softmax_fwd, _softmax_bwd)
+softmax = differentiable(
+    lambda plan, x, ids: _softmax_kernel(plan, x, ids),
+    _softmax_fwd,
+    lambda plan, saved, cotangent: (_softmax_kernel(plan, cotangent, *saved), None),
+)

@@ -33,7 +33,7 @@ def obstacle(spec: Spec, o: Operands) -> str | None:
             return f"the kernels take {', '.join(_DTYPES)}, not {array.dtype.name}"
     shapes = (spec.shape, *(array.shape for array in o.present().values()))
     rows = max(math.prod(shape[: o.axis + 1]) for shape in shapes)
-    if max(rows, math.prod(o.ids.shape[:-1]) * spec.segments) > MAX_ROWS:
+    if max(rows, _all_segments(spec, o)) > MAX_ROWS:
         return "the whole vmap batch has more than 2^31 - 1 rows or segments"
     return None
 
@@ -71,22 +71,26 @@ def reduce(spec: Spec, o: Operands) -> list[jax.Array]:
     return results
 
 
+def softmax(spec: Spec, o: Operands) -> list[jax.Array]:
+    segments = _all_segments(spec, o)
+    (out,) = _call("softmax", [_flat_type(o.x, o.axis)], _flatten(spec, o), segments=segments)
+    return [out.reshape(spec.shape)]
+
+
 def cumsum(spec: Spec, o: Operands) -> list[jax.Array]:
-    batch = o.ids.shape[:-1]
-    (out,) = library.call(
-        "cumsum",
-        [_flat_type(o.x, o.axis)],
-        _flat_index(o.ids, (*batch, spec.segments)),
-        o.x.reshape(_flat_type(o.x, o.axis).shape),
-        segments=math.prod(batch) * spec.segments,
-        reverse=spec.kind == "reverse",
-    )
+    flat, segments = _flatten(spec, o), _all_segments(spec, o)
+    options = {"segments": segments, "reverse": spec.kind == "reverse"}
+    (out,) = library.call("cumsum", [_flat_type(o.x, o.axis)], flat.ids, flat.x, **options)
     return [out.reshape(spec.shape)]
 
 
 def _call(handler: str, results: Any, o: Operands, **attributes: int) -> list[jax.Array]:
     present = sum(1 << i for i, array in enumerate(o) if array is not None)
     return library.call(handler, results, *o.present().values(), present=present, **attributes)
+
+
+def _all_segments(spec: Spec, o: Operands) -> int:
+    return math.prod(o.ids.shape[:-1]) * table_sizes(spec, o)[1]
 
 
 def _one_dtype(o: Operands) -> Operands:

@@ -30,7 +30,7 @@ template <class T, class Tile>
 JAXOPS_INLINE inline void prefetch_cell(const Work& w, const Table& table, int64_t edge,
                                         int64_t column) {
   const int64_t offset = row_of(table, edge) * w.width + column;
-  prefetch<Tile::columns * sizeof(T)>(table.data, offset * int64_t{sizeof(T)});
+  prefetch_scattered<Tile::columns * sizeof(T)>(table.data, offset * int64_t{sizeof(T)});
 }
 
 template <class T>
@@ -82,53 +82,57 @@ JAXOPS_INLINE inline int64_t edges_per_block(const Work& w) {
   return fitting < 8 ? 8 : lesser(fitting, 256);
 }
 
-template <class T, class Tile>
-JAXOPS_APART void broadcast_tile(const Work& w, int64_t begin, int64_t end, int64_t column) {
-  constexpr int kValid = Tile::valid;
+// Goes through one tile of rows [begin, end) of `out`. Zeroes padding, and for the other vectors
+// calls put(tile, edge, offset in the segments' tables, offset in the rows).
+template <class T, class Tile, class Put>
+JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, int64_t column, Put put) {
   const int32_t* ids = w.in.index;
   const int64_t width = w.width;
   const uint64_t segments = w.in.rows;
-  const T *in = static_cast<T*>(w.in.data), *key = static_cast<T*>(w.key.data);
-  const void* best = w.best.data;
   T* out = static_cast<T*>(w.out.data);
+  for (int64_t e = begin, to = e * width + column; e < end; ++e, to += width) {
+    const int64_t id = ids[e], from = id * width + column;
+    if (static_cast<uint64_t>(id) >= segments) {
+      __builtin_memset(out + to, 0, Tile::columns * sizeof(T));
+      continue;
+    }
+    unrolled<Tile::count>([&](int i) JAXOPS_INLINE { put(Tile{}, e, from + i * Tile::valid, to + i * Tile::valid); });
+  }
+}
 
-  // Calls put(edge, offset in the tables, offset in the rows) for each vector that is not padding.
-  auto for_vectors = [&](auto put) JAXOPS_INLINE {
-    for (int64_t e = begin, to = e * width + column; e < end; ++e, to += width) {
-      const int64_t id = ids[e], from = id * width + column;
-      if (static_cast<uint64_t>(id) >= segments) __builtin_memset(out + to, 0, Tile::columns * sizeof(T));
-      else unrolled<Tile::count>([&](int i) JAXOPS_INLINE { put(e, from + i * kValid, to + i * kValid); });
-    }
-  };
-  if (!best) {
-    for_vectors([&](int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
-      __builtin_memcpy(out + to, in + from, kValid * sizeof(T));
+// Calls for_real_vectors on every tile.
+template <class T, int kCount, class Put>
+JAXOPS_INLINE inline void for_real_rows(const Work& w, int64_t begin, int64_t end, Put put) {
+  for (const int64_t block = edges_per_block<T>(w); begin < end; begin += block) {
+    for_tiles<T, kCount>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
+      for_real_vectors<T, decltype(tile)>(w, begin, lesser(begin + block, end), column, put);
     });
-  } else if constexpr (kHasGradient<T>) {
-    auto through = [&](auto open) JAXOPS_INLINE {
-      for_vectors([&](int64_t e, int64_t from, int64_t to) JAXOPS_INLINE {
-        store<kValid>(out + to, keep(open(e, from, to), load<kValid>(in + from)));
-      });
-    };
-    if (key) {
-      through([&](int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
-        return wins(load<kValid>(key + to), load<kValid>(static_cast<const T*>(best) + from));
-      });
-    } else {
-      through([&](int64_t e, int64_t from, int64_t) JAXOPS_INLINE {
-        return is_edge<T, kValid>(static_cast<const int32_t*>(best) + from, e);
-      });
-    }
   }
 }
 
 // out[e] = in[index[e]], through the gate.
 template <class T>
 void broadcast(const Work& w, int64_t begin, int64_t end) {
-  for (const int64_t block = edges_per_block<T>(w); begin < end; begin += block) {
-    for_tiles<T, kMostVectors<T>>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
-      broadcast_tile<T, decltype(tile)>(w, begin, lesser(begin + block, end), column);
+  const T *in = static_cast<T*>(w.in.data), *key = static_cast<T*>(w.key.data);
+  const void* best = w.best.data;
+  T* out = static_cast<T*>(w.out.data);
+  auto rows = [&](auto put) JAXOPS_INLINE { for_real_rows<T, kMostVectors<T>>(w, begin, end, put); };
+  if (!best) {
+    rows([=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
+      __builtin_memcpy(out + to, in + from, tile.valid * sizeof(T));
     });
+  } else if constexpr (kHasGradient<T>) {
+    if (key) {
+      rows([=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
+        const auto open = wins(load<tile.valid>(key + to), load<tile.valid>(static_cast<const T*>(best) + from));
+        store<tile.valid>(out + to, keep(open, load<tile.valid>(in + from)));
+      });
+    } else {
+      rows([=](auto tile, int64_t e, int64_t from, int64_t to) JAXOPS_INLINE {
+        const auto open = is_edge<T, tile.valid>(static_cast<const int32_t*>(best) + from, e);
+        store<tile.valid>(out + to, keep(open, load<tile.valid>(in + from)));
+      });
+    }
   }
 }
 

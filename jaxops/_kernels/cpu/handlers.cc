@@ -96,13 +96,15 @@ ffi::Error guarded(Body body) {
   }
 }
 
-ffi::Error over_edges(ffi::ThreadPool pool, const Work& w, EdgeLoop loop) {
-  return guarded([&] {
-    const int64_t tasks = task_count(w.edges * (w.width * size_of(w.type) + 4), w.edges);
-    Workers(pool).run(tasks, [&](int64_t i) {
-      loop(w, part_start(w.edges, tasks, i), part_start(w.edges, tasks, i + 1));
-    });
+void over_edges(ffi::ThreadPool pool, const Work& w, EdgeLoop loop) {
+  const int64_t tasks = task_count(w.edges * (w.width * size_of(w.type) + 4), w.edges);
+  Workers(pool).run(tasks, [&](int64_t i) {
+    loop(w, part_start(w.edges, tasks, i), part_start(w.edges, tasks, i + 1));
   });
+}
+
+void over_segments(ffi::ThreadPool pool, const Work& w) {
+  if (w.out.rows > 0) Reduction(w, loops().reducer(w.type, w.op), Workers(pool)).run();
 }
 
 ffi::Error reduce(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
@@ -113,16 +115,13 @@ ffi::Error reduce(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   if (results.size() > 1) {
     (mean ? w.counts : w.tallies) = result(**results.get<ffi::AnyBuffer>(1)).as<int32_t>();
   }
-  return guarded([&] {
-    Workers workers(pool);
-    if (w.out.rows > 0) Reduction(w, loops().reducer(w.type, w.op), workers).run();
-  });
+  return guarded([&] { over_segments(pool, w); });
 }
 
 ffi::Error broadcast(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
                      int64_t present) {
   const Work w = Operands(args, present).work(result(*out));
-  return over_edges(pool, w, loops().broadcast(w.type));
+  return guarded([&] { over_edges(pool, w, loops().broadcast(w.type)); });
 }
 
 ffi::Error dot(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
@@ -131,16 +130,42 @@ ffi::Error dot(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::A
   const Array products = result(*out);
   Work w = operands.work(products);
   w.other = operands.y.by(operands.ids), w.heads = products.columns;
-  return w.heads == 0 ? ffi::Error::Success() : over_edges(pool, w, loops().dot(w.type));
+  return guarded([&] {
+    if (w.heads > 0) over_edges(pool, w, loops().dot(w.type));
+  });
+}
+
+// The softmax of x or, given that softmax as `weights`, its derivative applied to x. Working in the
+// result's own buffer, it needs only one table of segments.
+ffi::Error softmax(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
+                   int64_t present, int64_t segments) {
+  const Operands o(args, present);
+  const Array rows = result(*out);
+  return guarded([&] {
+    Scratch scratch;
+    Work w;
+    w.edges = rows.rows, w.width = rows.columns, w.type = w.out_type = rows.type;
+    const Table table{scratch.take<char>(segments, w.width * size_of(w.type)), segments, o.ids.as<int32_t>()};
+    auto collect = [&, w](Op op, const Array& from) mutable {
+      w.op = op, w.in = from.by({}), w.out = table;
+      over_segments(pool, w);
+    };
+    const SoftmaxLoops passes = loops().softmax(w.type);
+    w.in = table, w.out = rows.by({}), w.other = o.x.by({});
+    w.key = (o.weights.data ? o.weights : o.x).by({});
+    if (!o.weights.data) collect(Op::kMax, o.x);
+    over_edges(pool, w, o.weights.data ? passes.weigh : passes.exponentiate);
+    collect(Op::kSum, rows);
+    over_edges(pool, w, o.weights.data ? passes.centre : passes.normalise);
+  });
 }
 
 // Running totals are kept wider than float32, which would drift over a long segment.
 template <class T, class Total>
 void running_sum(const Array& ids, const Array& x, T* out, int64_t segments, bool reverse) {
   const int64_t width = x.columns;
-  if (width > 0 && segments > INT64_MAX / 8 / width) throw std::bad_alloc();
   Scratch scratch;
-  Total* totals = scratch.take<Total>(segments * width);
+  Total* totals = scratch.take<Total>(segments, width);
   const int32_t* id_of = ids.as<int32_t>();
   for (int64_t row = 0; row < x.rows; ++row) {
     if (id_of[row] >= 0 && id_of[row] < segments) std::fill_n(totals + id_of[row] * width, width, 0);
@@ -189,6 +214,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_broadcast, broadcast,
                               with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_dot, dot,
                               with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_softmax, softmax,
+                              with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present").Attr<int64_t>("segments"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_cumsum, cumsum,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>()

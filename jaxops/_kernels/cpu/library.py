@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 _DIRECTORY = pathlib.Path(__file__).parent
-_HANDLERS = ("reduce", "broadcast", "dot", "cumsum")
+_HANDLERS = ("reduce", "broadcast", "dot", "softmax", "cumsum")
 _LOCK = threading.Lock()
 
 

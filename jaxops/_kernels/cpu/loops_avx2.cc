@@ -1,6 +1,6 @@
 // The loops for x86 processors with AVX2, FMA and F16C. setup.py gives this file alone those flags.
 #if defined(__x86_64__)
-#include "reducers.h"
+#include "loops.h"
 
-const jaxops::Loops jaxops::kAvx2Loops{reducer_for, broadcast_for, dot_for};
+const jaxops::Loops jaxops::kAvx2Loops = kLoops;
 #endif

@@ -1,4 +1,4 @@
 // The loops for any processor, in 16-byte vectors: SSE2 on x86, NEON on Arm.
-#include "reducers.h"
+#include "loops.h"
 
-const jaxops::Loops jaxops::kBaselineLoops{reducer_for, broadcast_for, dot_for};
+const jaxops::Loops jaxops::kBaselineLoops = kLoops;

@@ -8,7 +8,7 @@ namespace jaxops {
 
 class Reduction {
  public:
-  Reduction(const Work& work, Reducer loops, Workers& workers)
+  Reduction(const Work& work, Reducer loops, Workers workers)
       : w_(work),
         loops_(loops),
         workers_(workers),
@@ -113,8 +113,8 @@ class Reduction {
   }
 
   Partials allocate(Scratch& scratch, int64_t rows, bool counted) const {
-    return {scratch.take<char>(rows * w_.width * value_bytes_),
-            w_.tallies ? scratch.take<int32_t>(rows * w_.width) : nullptr,
+    return {scratch.take<char>(rows, w_.width * value_bytes_),
+            w_.tallies ? scratch.take<int32_t>(rows, w_.width) : nullptr,
             counted ? scratch.take<int32_t>(rows) : nullptr};
   }
 
@@ -125,7 +125,7 @@ class Reduction {
 
   const Work& w_;
   const Reducer loops_;
-  Workers& workers_;
+  Workers workers_;
   const int64_t value_bytes_, row_bytes_;
 };
 

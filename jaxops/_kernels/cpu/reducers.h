@@ -147,13 +147,13 @@ JAXOPS_APART void scatter_tile(const Work& w, Partials partials, const Batch* ba
   auto plain = [](Vec<T> v, int) JAXOPS_INLINE { return v; };
   auto prepare = [&](int64_t e) JAXOPS_INLINE {
     const int64_t to = ids[e] * width + column;
-    prefetch<kColumns * sizeof(Acc<T>)>(partials.values, to * int64_t{sizeof(Acc<T>)});
-    if constexpr (S::kTallies) prefetch<kColumns * 4>(partials.tallies, to * 4);
+    prefetch_scattered<kColumns * sizeof(Acc<T>)>(partials.values, to * int64_t{sizeof(Acc<T>)});
+    if constexpr (S::kTallies) prefetch_scattered<kColumns * 4>(partials.tallies, to * 4);
   };
   auto for_batch = [&](auto step) JAXOPS_INLINE {
     for (int64_t i = 0, count = batch->count; i < count; ++i) {
       prepare(batch->edges[i + kAhead]);
-      prefetch<kColumns * sizeof(T)>(in, batch->rows[i + kAhead] * width * int64_t{sizeof(T)});
+      prefetch_scattered<kColumns * sizeof(T)>(in, batch->rows[i + kAhead] * width * int64_t{sizeof(T)});
       step(batch->edges[i], batch->rows[i], batch->edges[i + kAhead]);
     }
   };
@@ -215,47 +215,6 @@ void scatter(const Work& w, Partials partials, int64_t begin, int64_t end, int64
     if (picks) for (int64_t i = 0; i < batch.count; ++i) ++partials.counts[ids[batch.edges[i]]];
     else for (int64_t e = begin; e < stop; ++e) if (has_row(w.out, e)) ++partials.counts[ids[e]];
   }
-}
-
-template <class F>
-auto with_type(Type type, F f) {
-  switch (type) {
-    case Type::kF16: return f(F16{});
-    case Type::kBF16: return f(BF16{});
-    case Type::kF32: return f(float{});
-    case Type::kF64: return f(double{});
-    case Type::kI32: return f(int32_t{});
-    default: return f(int64_t{});
-  }
-}
-
-template <class T, Op kOp>
-constexpr Reducer kReducer{runs<T, kOp>, scatter<T, kOp>, clear<Acc<T>, kOp>, merge<Acc<T>, kOp>,
-                           finish<Acc<T>>};
-
-Reducer reducer_for(Type type, Op op) {
-  return with_type(type, [op](auto value) {
-    using T = decltype(value);
-    switch (op) {
-      case Op::kSum: return kReducer<T, Op::kSum>;
-      case Op::kProd: return kReducer<Acc<T>, Op::kProd>;  // never asked of half precision
-      case Op::kMax: return kReducer<T, Op::kMax>;
-      case Op::kMaxCount: return kReducer<T, Op::kMaxCount>;
-      default: return kReducer<T, Op::kMaxFirst>;
-    }
-  });
-}
-
-EdgeLoop broadcast_for(Type type) {
-  return with_type(type, [](auto value) -> EdgeLoop { return broadcast<decltype(value)>; });
-}
-
-EdgeLoop dot_for(Type type) {
-  return with_type(type, [](auto value) -> EdgeLoop {
-    using T = decltype(value);
-    if constexpr (kHasGradient<T>) return dot<T>;
-    else return nullptr;
-  });
 }
 
 }  // namespace

@@ -45,12 +45,15 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 class Scratch {
  public:
   template <class T>
-  T* take(int64_t count) {
+  T* take(int64_t rows, int64_t columns = 1) {
     void* data = nullptr;
-    if (posix_memalign(&data, 64, std::max<int64_t>(count, 1) * sizeof(T))) throw std::bad_alloc();
+    int64_t bytes;
+    if (__builtin_mul_overflow(rows * sizeof(T), columns, &bytes) || posix_memalign(&data, 64, std::max<int64_t>(bytes, 1))) {
+      throw std::bad_alloc();
+    }
     Block block(data, std::free);
     blocks_.push_back(std::move(block));
-    prefer_huge_pages(data, count * sizeof(T));
+    prefer_huge_pages(data, bytes);
     return static_cast<T*>(data);
   }
 

@@ -201,6 +201,15 @@ JAXOPS_INLINE inline void prefetch(const void* base, int64_t offset) {
   });
 }
 
+#ifndef PFSTEP
+#define PFSTEP 128
+#endif
+// For rows in random places. The processor fetches neighbouring lines by itself.
+template <int kBytes>
+JAXOPS_INLINE inline void prefetch_scattered(const void* base, int64_t offset) {
+  unrolled<(kBytes + PFSTEP - 1) / PFSTEP>([&](int i) JAXOPS_INLINE { prefetch<64>(base, offset + PFSTEP * i); });
+}
+
 JAXOPS_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
 }  // namespace

@@ -70,11 +70,16 @@ struct Reducer {
 
 using EdgeLoop = void (*)(const Work&, int64_t begin, int64_t end);
 
+struct SoftmaxLoops {
+  EdgeLoop exponentiate, normalise, weigh, centre;
+};
+
 // The loops compiled for one instruction set.
 struct Loops {
   Reducer (*reducer)(Type, Op);
   EdgeLoop (*broadcast)(Type);
   EdgeLoop (*dot)(Type);
+  SoftmaxLoops (*softmax)(Type);
 };
 
 extern const Loops kBaselineLoops;
