@@ -68,18 +68,21 @@ class _Shuffle:
     size: int
 
     def apply(self, x: jax.Array, on_cpu: bool) -> jax.Array:
-        if not on_cpu:
-            return self._transposed(x)
-        # An always-true select keeps the move in one fused loop. Without it, a transpose takes up
-        # to 18 times as long as a copy on JAX 0.12.
         channels = x.shape[self.axis]
-        always = lax.broadcasted_iota(np.int32, x.shape, self.axis) < channels
-        # Along the last axis, a transpose beats a gather only for counts that vectorise.
+        # Along the last axis, a CPU transpose beats a gather only for counts that vectorise.
         vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or self.size in (2, 3)
-        if vectorises or jax.export.is_symbolic_dim(channels):
-            return lax.select(always, self._transposed(x), jnp.zeros_like(x))
-        # Selecting against x gives the gather its memory layout, which saves a second pass.
-        return lax.select(always, self._gathered(x), x)
+        if on_cpu and not vectorises and not jax.export.is_symbolic_dim(channels):
+            # Selecting against x gives the gather its memory layout, which saves a second pass.
+            return self._in_one_loop(self._gathered(x), x)
+        if on_cpu and jax.__version_info__ >= (0, 11):
+            # On JAX 0.12, a bare transpose takes up to 18 times as long as a copy.
+            return self._in_one_loop(self._transposed(x), jnp.zeros_like(x))
+        return self._transposed(x)
+
+    def _in_one_loop(self, out: jax.Array, unused: jax.Array) -> jax.Array:
+        """Returns `out` through an always-true select, which XLA compiles as one fused loop."""
+        index = lax.broadcasted_iota(np.int32, out.shape, self.axis)
+        return lax.select(index < out.shape[self.axis], out, unused)
 
     def _transposed(self, x: jax.Array) -> jax.Array:
         axis = self.axis
