@@ -37,19 +37,12 @@ class _Edges:
 
     def __init__(self, spec: Spec, o: Operands, target: Target) -> None:
         self.target, self.axis = target, o.axis
-        nodes, segments = table_sizes(spec, o)
-        real = in_range(o.ids, segments)
-        if o.sources is not None:
-            real &= in_range(o.sources, nodes)
-            o = o._replace(sources=jnp.where(real, o.sources, -1))
-        o = o._replace(ids=jnp.where(real, o.ids, -1))
-
+        self.nodes, self.segments = table_sizes(spec, o)
         self.per_edge = {"ids", "sources", "weights", "gate_weights"}
         if o.sources is None:
             self.per_edge |= {"x", "gate_x"}
         edges = o.ids.shape[-1]
         self.shards = 1 if jax.export.is_symbolic_dim(edges) else math.gcd(edges, target.devices)
-        self.numbers = self.split(positions(o.ids))
         self.operands = Operands(
             **{
                 name: self.split(array) if name in self.per_edge else jnp.expand_dims(array, o.axis)
@@ -98,7 +91,7 @@ class _Edges:
         """Folds `step` over the edges, a chunk at a time where rows are gathered."""
         o = self.operands
         if o.sources is None:
-            return step(state, o, self.numbers, None)
+            return step(state, *self._marked(o, 0, 0), None)
         edges = o.ids.shape[-1]
         features = (o.y if o.x is None else o.x).shape[o.ids.ndim :]
         width = math.prod(o.ids.shape[: self.axis] + features)
@@ -110,20 +103,28 @@ class _Edges:
             length = max(budget // max(width, 1), least // self.shards, 1)
             steps = -(-edges // length)
             if steps <= 1:
-                return step(state, o, self.numbers, None)
+                return step(state, *self._marked(o, 0, 0), None)
 
         def next_chunk(state: jax.Array, i: jax.Array) -> tuple[jax.Array, None]:
             # The last chunk is moved back to fit, and the edges it then repeats become padding.
             due = i * jnp.asarray(length, np.int32)
             start = jnp.minimum(due, jnp.asarray(edges - length, np.int32))
             cut = {n: self._slice(a, start, length) for n, a in o.present().items() if n in names}
-            new = positions(cut["ids"]) >= due - start
-            cut |= {name: jnp.where(new, cut[name], -1) for name in ("ids", "sources")}
-            numbers = self._slice(self.numbers, start, length)
-            return step(state, o._replace(**cut), numbers, start), None
+            return step(state, *self._marked(o._replace(**cut), start, due), start), None
 
         names = self.per_edge
         return lax.scan(next_chunk, state, jnp.arange(steps, dtype=np.int32))[0]
+
+    def _marked(self, o: Operands, start: Any, due: Any) -> tuple[Operands, jax.Array]:
+        """Returns a chunk with -1 for padding and for edges before `due`, and its edge numbers."""
+        place = start + positions(o.ids)
+        real = (place >= due) & in_range(o.ids, self.segments)
+        if o.sources is not None:
+            real &= in_range(o.sources, self.nodes)
+            o = o._replace(sources=jnp.where(real, o.sources, -1))
+        shard = lax.broadcasted_iota(np.int32, place.shape, self.axis)
+        numbers = shard * jnp.int32(self.operands.ids.shape[-1]) + place
+        return o._replace(ids=jnp.where(real, o.ids, -1)), numbers
 
     def _slice(self, array: jax.Array, start: jax.Array, length: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(array, start, length, self.axis + 1)

@@ -92,7 +92,8 @@ class Segments:
         array, rows = _as_vector(op, "starts", starts), as_size(op, "num_rows", num_rows)
         if (values := known(array)) is not None and not jax.export.is_symbolic_dim(rows):
             _check_offsets(op, "starts", values, rows)
-        return _from_offsets(op, "starts", jnp.append(narrow(array, rows), jnp.int32(rows)), rows)
+        offsets = jnp.pad(narrow(array, rows), (0, 1), constant_values=jnp.int32(rows))
+        return _from_offsets(op, "starts", offsets, rows)
 
     @classmethod
     def from_mask(cls, mask: ArrayLike) -> "Segments":
