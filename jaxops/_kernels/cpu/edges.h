@@ -26,11 +26,18 @@ JAXOPS_INLINE inline T* cell(const Work& w, const Table& table, int64_t edge, in
   return static_cast<T*>(table.data) + row_of(table, edge) * w.width + column;
 }
 
-template <class T, class Tile>
-JAXOPS_INLINE inline void prefetch_cell(const Work& w, const Table& table, int64_t edge,
-                                        int64_t column) {
-  const int64_t offset = row_of(table, edge) * w.width + column;
-  prefetch_scattered<Tile::columns * sizeof(T)>(table.data, offset * int64_t{sizeof(T)});
+// Calls body(edge, its tile of `in`) for those of edges [begin, end) whose index is in range.
+template <class T, class Tile, class Body>
+JAXOPS_INLINE inline void for_gathered(const Work& w, int64_t begin, int64_t end, int64_t column,
+                                       Body body) {
+  const T* in = static_cast<T*>(w.in.data) + column;
+  const int32_t *index = w.in.index, *later = index + lesser(kAhead, w.edges - end);
+  const int64_t width = w.width;
+  const uint64_t rows = w.in.rows;
+  for (int64_t e = begin; e < end; ++e) {
+    prefetch<Tile::columns * sizeof(T)>(in, later[e] * width * int64_t{sizeof(T)});
+    if (static_cast<uint64_t>(int64_t{index[e]}) < rows) body(e, in + index[e] * width);
+  }
 }
 
 template <class T>
@@ -58,7 +65,8 @@ JAXOPS_INLINE inline void with_gate(const Work& w, int64_t edge, int64_t head, i
   }
   const T *key = cell<T>(w, w.key, edge, column), *best = cell<T>(w, w.best, edge, column);
   const Vec<T> scale = weight<T>(w, w.key_weights, edge, head);
-  body([&](int i) JAXOPS_INLINE { return wins(load<kValid>(key + i) * scale, load<kValid>(best + i)); });
+  body([&](int i)
+           JAXOPS_INLINE { return wins(load<kValid>(key + i) * scale, load<kValid>(best + i)); });
 }
 
 template <class V, class M>
@@ -71,7 +79,8 @@ template <class T, int kCount, class Body>
 JAXOPS_INLINE inline void for_head_tiles(const Work& w, int64_t columns_per_head, Body body) {
   for (int64_t head = 0; head < w.heads; ++head) {
     for_tiles<T, kCount>(head * columns_per_head, (head + 1) * columns_per_head,
-                         [&](auto tile, int64_t column) JAXOPS_INLINE { body(tile, head, column); });
+                         [&](auto tile, int64_t column)
+                             JAXOPS_INLINE { body(tile, head, column); });
   }
 }
 
@@ -85,7 +94,8 @@ JAXOPS_INLINE inline int64_t edges_per_block(const Work& w) {
 // Goes through one tile of rows [begin, end) of `out`. Zeroes padding, and for the other vectors
 // calls put(tile, edge, offset in the segments' tables, offset in the rows).
 template <class T, class Tile, class Put>
-JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, int64_t column, Put put) {
+JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, int64_t column,
+                                   Put put) {
   const int32_t* ids = w.in.index;
   const int64_t width = w.width;
   const uint64_t segments = w.in.rows;
@@ -96,7 +106,8 @@ JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, in
       __builtin_memset(out + to, 0, Tile::columns * sizeof(T));
       continue;
     }
-    unrolled<Tile::count>([&](int i) JAXOPS_INLINE { put(Tile{}, e, from + i * Tile::valid, to + i * Tile::valid); });
+    unrolled<Tile::count>(
+        [&](int i) JAXOPS_INLINE { put(Tile{}, e, from + i * Tile::valid, to + i * Tile::valid); });
   }
 }
 
@@ -116,15 +127,16 @@ void broadcast(const Work& w, int64_t begin, int64_t end) {
   const T *in = static_cast<T*>(w.in.data), *key = static_cast<T*>(w.key.data);
   const void* best = w.best.data;
   T* out = static_cast<T*>(w.out.data);
-  auto rows = [&](auto put) JAXOPS_INLINE { for_real_rows<T, kMostVectors<T>>(w, begin, end, put); };
+  auto rows = [&](auto put)
+                  JAXOPS_INLINE { for_real_rows<T, kMostVectors<T>>(w, begin, end, put); };
   if (!best) {
-    rows([=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
-      __builtin_memcpy(out + to, in + from, tile.valid * sizeof(T));
-    });
+    rows([=](auto tile, int64_t, int64_t from, int64_t to)
+             JAXOPS_INLINE { __builtin_memcpy(out + to, in + from, tile.valid * sizeof(T)); });
   } else if constexpr (kHasGradient<T>) {
     if (key) {
       rows([=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
-        const auto open = wins(load<tile.valid>(key + to), load<tile.valid>(static_cast<const T*>(best) + from));
+        const auto open =
+            wins(load<tile.valid>(key + to), load<tile.valid>(static_cast<const T*>(best) + from));
         store<tile.valid>(out + to, keep(open, load<tile.valid>(in + from)));
       });
     } else {
@@ -142,33 +154,49 @@ JAXOPS_INLINE inline auto sum_lanes(V v) {
   else return sum_lanes<V, kBy / 2>(v + rotate<kBy>(v));
 }
 
+template <class T, class Tile>
+JAXOPS_APART void dot_tile(const Work& w, int64_t begin, int64_t end, int64_t head,
+                           int64_t column) {
+  constexpr int kValid = Tile::valid;
+  const int32_t* ids = w.other.index;
+  const int64_t width = w.width, heads = w.heads;
+  const uint64_t segments = w.other.rows;
+  const T* other = static_cast<T*>(w.other.data) + column;
+  Acc<T>* out = static_cast<Acc<T>*>(w.out.data) + head;
+  auto add_products = [&](auto through_gate) JAXOPS_INLINE {
+    for_gathered<T, Tile>(w, begin, end, column, [&](int64_t e, const T* a) JAXOPS_INLINE {
+      if (static_cast<uint64_t>(int64_t{ids[e]}) >= segments) return;
+      const T* b = other + ids[e] * width;
+      Vec<T> sum{};
+      through_gate(e, [&](auto open) JAXOPS_INLINE {
+        unrolled<Tile::count>([&](int i) JAXOPS_INLINE {
+          sum +=
+              keep(open(i * kValid), load<kValid>(a + i * kValid) * load<kValid>(b + i * kValid));
+        });
+      });
+      out[e * heads] += sum_lanes(sum);
+    });
+  };
+  if (w.best.data) {
+    add_products([&](int64_t e, auto add)
+                     JAXOPS_INLINE { with_gate<T, kValid>(w, e, head, column, add); });
+  } else {
+    add_products([](int64_t, auto add)
+                     JAXOPS_INLINE { add([](int) JAXOPS_INLINE { return ~Mask<T>{}; }); });
+  }
+}
+
 // out[e, head] = the sum over the head's columns of in[e] * other[e], through the gate.
 template <class T>
-void dot(const Work& work, int64_t begin, int64_t end) {
-  const Work w = work;
-  const int64_t block = edges_per_block<T>(w), columns_per_head = w.width / w.heads;
+void dot(const Work& w, int64_t begin, int64_t end) {
   Acc<T>* out = static_cast<Acc<T>*>(w.out.data);
-  for (; begin < end; begin += block) {
+  for (const int64_t block = edges_per_block<T>(w); begin < end; begin += block) {
     const int64_t stop = lesser(begin + block, end);
     __builtin_memset(out + begin * w.heads, 0, (stop - begin) * w.heads * sizeof *out);
     auto add_tile = [&](auto tile, int64_t head, int64_t column) JAXOPS_INLINE {
-      constexpr int kValid = tile.valid;
-      for (int64_t e = begin; e < stop; ++e) {
-        prefetch_cell<T, decltype(tile)>(w, w.in, lesser(e + kAhead, end - 1), column);
-        if (!has_row(w.in, e) || !has_row(w.other, e)) continue;
-        const T *a = cell<T>(w, w.in, e, column), *b = cell<T>(w, w.other, e, column);
-        Vec<T> sum{};
-        auto add = [&](auto open) JAXOPS_INLINE {
-          unrolled<tile.count>([&](int i) JAXOPS_INLINE {
-            sum += keep(open(i * kValid), load<kValid>(a + i * kValid) * load<kValid>(b + i * kValid));
-          });
-        };
-        if (w.best.data) with_gate<T, kValid>(w, e, head, column, add);
-        else add([](int) JAXOPS_INLINE { return ~Mask<T>{}; });
-        out[e * w.heads + head] += sum_lanes(sum);
-      }
+      dot_tile<T, decltype(tile)>(w, begin, stop, head, column);
     };
-    for_head_tiles<T, kMostVectors<T>>(w, columns_per_head, add_tile);
+    for_head_tiles<T, kMostVectors<T>>(w, w.width / w.heads, add_tile);
   }
 }
 

@@ -47,7 +47,9 @@ struct Array {
   }
 
   template <class T>
-  T* as() const { return static_cast<T*>(data); }
+  T* as() const {
+    return static_cast<T*>(data);
+  }
   Table by(const Array& index) const { return {data, rows, index.as<int32_t>()}; }
 
   void* data = nullptr;
@@ -91,8 +93,9 @@ ffi::Error guarded(Body body) {
     body();
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
-    return {ffi::ErrorCode::kResourceExhausted,
-            "jaxops: out of memory for a kernel's partial results. Use fewer segments or features."};
+    return {
+        ffi::ErrorCode::kResourceExhausted,
+        "jaxops: out of memory for a kernel's partial results. Use fewer segments or features."};
   }
 }
 
@@ -145,7 +148,8 @@ ffi::Error softmax(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ff
     Scratch scratch;
     Work w;
     w.edges = rows.rows, w.width = rows.columns, w.type = w.out_type = rows.type;
-    const Table table{scratch.take<char>(segments, w.width * size_of(w.type)), segments, o.ids.as<int32_t>()};
+    const Table table{scratch.take<char>(segments, w.width * size_of(w.type)), segments,
+                      o.ids.as<int32_t>()};
     auto collect = [&, w](Op op, const Array& from) mutable {
       w.op = op, w.in = from.by({}), w.out = table;
       over_segments(pool, w);
@@ -168,19 +172,21 @@ void running_sum(const Array& ids, const Array& x, T* out, int64_t segments, boo
   Total* totals = scratch.take<Total>(segments, width);
   const int32_t* id_of = ids.as<int32_t>();
   for (int64_t row = 0; row < x.rows; ++row) {
-    if (id_of[row] >= 0 && id_of[row] < segments) std::fill_n(totals + id_of[row] * width, width, 0);
+    if (id_of[row] >= 0 && id_of[row] < segments)
+      std::fill_n(totals + id_of[row] * width, width, 0);
   }
   for (int64_t i = 0; i < x.rows; ++i) {
     const int64_t row = reverse ? x.rows - 1 - i : i, id = id_of[row];
     const T* in = x.as<T>() + row * width;
     T* sums = out + row * width;
     if (id < 0 || id >= segments) std::fill_n(sums, width, T{});
-    else for (int64_t j = 0; j < width; ++j) sums[j] = totals[id * width + j] += in[j];
+    else
+      for (int64_t j = 0; j < width; ++j) sums[j] = totals[id * width + j] += in[j];
   }
 }
 
-ffi::Error cumsum(ffi::AnyBuffer ids_buffer, ffi::AnyBuffer x_buffer, ffi::Result<ffi::AnyBuffer> out,
-                  int64_t segments, int64_t reverse) {
+ffi::Error cumsum(ffi::AnyBuffer ids_buffer, ffi::AnyBuffer x_buffer,
+                  ffi::Result<ffi::AnyBuffer> out, int64_t segments, int64_t reverse) {
   const Array ids(ids_buffer), x(x_buffer), sums = result(*out);
   return guarded([&] {
     auto run = [&](auto* to, auto total) {
@@ -214,8 +220,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_broadcast, broadcast,
                               with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_dot, dot,
                               with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_softmax, softmax,
-                              with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present").Attr<int64_t>("segments"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxops_softmax, softmax,
+    with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present").Attr<int64_t>("segments"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_cumsum, cumsum,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>()

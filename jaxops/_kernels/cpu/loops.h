@@ -48,7 +48,9 @@ EdgeLoop dot_for(Type type) {
   });
 }
 
-SoftmaxLoops softmax_for(Type type) { return type == Type::kF64 ? kSoftmax<double> : kSoftmax<float>; }
+SoftmaxLoops softmax_for(Type type) {
+  return type == Type::kF64 ? kSoftmax<double> : kSoftmax<float>;
+}
 
 constexpr Loops kLoops{reducer_for, broadcast_for, dot_for, softmax_for};
 

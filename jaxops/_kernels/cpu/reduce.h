@@ -30,8 +30,10 @@ class Reduction {
     const Partials rows = allocate(scratch, count * pitch, true);
     Chunk* chunks = scratch.take<Chunk>(count);
     for (int64_t i = count - 1, next = w_.out.rows; i >= 0; next = chunks[i--].first) {
-      const int64_t begin = part_start(w_.edges, count, i), end = part_start(w_.edges, count, i + 1);
-      chunks[i] = {begin, end, i == 0 ? 0 : first_segment(begin, end, next), next, from(rows, i * pitch)};
+      const int64_t begin = part_start(w_.edges, count, i),
+                    end = part_start(w_.edges, count, i + 1);
+      chunks[i] = {begin, end, i == 0 ? 0 : first_segment(begin, end, next), next,
+                   from(rows, i * pitch)};
       if (chunks[i].first > next) return false;
     }
 
@@ -57,9 +59,10 @@ class Reduction {
   // in order. Threads beyond that share a slab, each taking the edges of one range of segments.
   void by_scatter() {
     const int64_t segments = w_.out.rows, table_bytes = segments * row_bytes_;
-    const int64_t tasks = task_count(w_.edges * row_bytes_, 256);
+    const int64_t tasks = task_count(w_.edges * row_bytes_, w_.edges);
     int64_t slabs = 1;
-    while (table_bytes <= 4 << 20 && 2 * slabs <= std::min(tasks, w_.edges / (4 * segments))) slabs *= 2;
+    while (table_bytes <= 4 << 20 && 2 * slabs <= std::min(tasks, w_.edges / (4 * segments)))
+      slabs *= 2;
     const std::vector<int64_t> bounds =
         balanced_ranges((std::min(workers_.threads(), tasks) + slabs - 1) / slabs);
     const int64_t ranges = bounds.size() - 1;
@@ -73,7 +76,8 @@ class Reduction {
     }
 
     workers_.run(slabs * ranges, [&](int64_t task) {
-      const int64_t slab = task / ranges, low = bounds[task % ranges], high = bounds[task % ranges + 1];
+      const int64_t slab = task / ranges, low = bounds[task % ranges],
+                    high = bounds[task % ranges + 1];
       loops_.clear(w_, tables[slab], low, high - low);
       loops_.scatter(w_, tables[slab], part_start(w_.edges, slabs, slab),
                      part_start(w_.edges, slabs, slab + 1), low, high);

@@ -11,9 +11,8 @@ JAXOPS_INLINE inline int64_t run_end(const int32_t* ids, int64_t edge, int64_t l
   const int32_t id = ids[edge];
 #if defined(__AVX2__)
   for (; edge + 16 <= limit; edge += 16) {
-    auto same = [&](int64_t at) JAXOPS_INLINE {
-      return _mm256_movemask_ps((__m256)(load<8>(ids + at) == id));
-    };
+    auto same = [&](int64_t at)
+                    JAXOPS_INLINE { return _mm256_movemask_ps((__m256)(load<8>(ids + at) == id)); };
     const int both = same(edge) | same(edge + 8) << 8;
     if (both != 0xffff) return edge + __builtin_ctz(~both);
   }
@@ -32,7 +31,8 @@ JAXOPS_INLINE inline State<T, kOp> reduce_column(const T* in, int64_t begin, int
   for (int64_t e = begin; e < end; e += kLanes<T>) {
     const S next = S::of_edge(load<kLanes<T>>(in + e), lane + splat<Mask<T>>(e), flip);
     const Mask<T> inside = lane < splat<Mask<T>>(end - e);
-    state.add({inside ? next.value : S::identity().value, inside ? next.tally : S::identity().tally});
+    state.add(
+        {inside ? next.value : S::identity().value, inside ? next.tally : S::identity().tally});
   }
   state.fold();
   return state;
@@ -89,19 +89,18 @@ bool runs(const Work& work, const Chunk& chunk) {
       auto plain = [](Vec<T> v) JAXOPS_INLINE { return v; };
       if (!w.in.index) {
         const T* in = cell<T>(w, w.in, begin, column);
-        const int64_t ahead = (w.width * kAhead + 256) * sizeof(T);
-        for (int64_t e = begin; e < end; ++e, in += w.width) {
-          prefetch<tile.columns * sizeof(T)>(in, ahead);
-          add(e, in, plain);
-        }
+        // The processor's own prefetching streams these rows faster than with help.
+        for (int64_t e = begin; e < end; ++e, in += w.width) add(e, in, plain);
+      } else if (!w.weights) {
+        for_gathered<T, decltype(tile)>(w, begin, end, column,
+                                        [&](int64_t e, const T* in)
+                                            JAXOPS_INLINE { add(e, in, plain); });
       } else {
-        for (int64_t e = begin; e < end; ++e) {
-          prefetch_cell<T, decltype(tile)>(w, w.in, lesser(e + kAhead, w.edges - 1), column);
-          if (!has_row(w.in, e)) continue;
-          const T* in = cell<T>(w, w.in, e, column);
-          if (!w.weights) add(e, in, plain);
-          else add(e, in, [&](Vec<T> v) JAXOPS_INLINE { return v * weight<T>(w, w.weights, e, head); });
-        }
+        for_gathered<T, decltype(tile)>(
+            w, begin, end, column, [&](int64_t e, const T* in) JAXOPS_INLINE {
+              add(e, in,
+                  [&](Vec<T> v) JAXOPS_INLINE { return v * weight<T>(w, w.weights, e, head); });
+            });
       }
       unrolled<kCount>([&](int i) JAXOPS_INLINE { put(tile, states[i], column + i * kValid); });
     };
@@ -141,19 +140,20 @@ JAXOPS_APART void scatter_tile(const Work& w, Partials partials, const Batch* ba
     const int64_t from = row * width, to = ids[e] * width + column;
     unrolled<Tile::count>([&](int i) JAXOPS_INLINE {
       const Vec<T> v = adjust(load<kValid>(in + from + i * kValid), i * kValid);
-      S::of_edge(v, splat<Mask<T>>(e), flip).template add_to<kValid>(partials, to + i * kValid, flip);
+      S::of_edge(v, splat<Mask<T>>(e), flip)
+          .template add_to<kValid>(partials, to + i * kValid, flip);
     });
   };
   auto plain = [](Vec<T> v, int) JAXOPS_INLINE { return v; };
   auto prepare = [&](int64_t e) JAXOPS_INLINE {
     const int64_t to = ids[e] * width + column;
-    prefetch_scattered<kColumns * sizeof(Acc<T>)>(partials.values, to * int64_t{sizeof(Acc<T>)});
-    if constexpr (S::kTallies) prefetch_scattered<kColumns * 4>(partials.tallies, to * 4);
+    prefetch<kColumns * sizeof(Acc<T>)>(partials.values, to * int64_t{sizeof(Acc<T>)});
+    if constexpr (S::kTallies) prefetch<kColumns * 4>(partials.tallies, to * 4);
   };
   auto for_batch = [&](auto step) JAXOPS_INLINE {
     for (int64_t i = 0, count = batch->count; i < count; ++i) {
       prepare(batch->edges[i + kAhead]);
-      prefetch_scattered<kColumns * sizeof(T)>(in, batch->rows[i + kAhead] * width * int64_t{sizeof(T)});
+      prefetch<kColumns * sizeof(T)>(in, batch->rows[i + kAhead] * width * int64_t{sizeof(T)});
       step(batch->edges[i], batch->rows[i], batch->edges[i + kAhead]);
     }
   };
@@ -171,7 +171,8 @@ JAXOPS_APART void scatter_tile(const Work& w, Partials partials, const Batch* ba
     });
   } else if constexpr (kOp == Op::kSum && kHasGradient<T>) {
     for_batch([&](int64_t e, int64_t row, int64_t later) JAXOPS_INLINE {
-      if (w.key.data) prefetch_cell<T, Tile>(w, w.key, later, column);
+      const int64_t key = row_of(w.key, later) * width + column;
+      if (w.key.data) prefetch<kColumns * sizeof(T)>(w.key.data, key * int64_t{sizeof(T)});
       const Vec<T> scale = weight<T>(w, w.weights, e, head);
       with_gate<T, kValid>(w, e, head, column, [&](auto open) JAXOPS_INLINE {
         add(e, row, [&](Vec<T> v, int i) JAXOPS_INLINE { return keep(open(i), v * scale); });
@@ -208,12 +209,16 @@ void scatter(const Work& w, Partials partials, int64_t begin, int64_t end, int64
     const int64_t stop = lesser(begin + step, end);
     if (picks) pick(w, begin, stop, low, high, batch);
     auto add_tile = [&](auto tile, int64_t head, int64_t column) JAXOPS_INLINE {
-      scatter_tile<T, kOp, decltype(tile)>(w, partials, picks ? &batch : nullptr, begin, stop, head, column);
+      scatter_tile<T, kOp, decltype(tile)>(w, partials, picks ? &batch : nullptr, begin, stop, head,
+                                           column);
     };
     for_head_tiles<T, State<T, kOp>::kTile>(w, columns_per_head, add_tile);
     if (!w.counted) continue;
-    if (picks) for (int64_t i = 0; i < batch.count; ++i) ++partials.counts[ids[batch.edges[i]]];
-    else for (int64_t e = begin; e < stop; ++e) if (has_row(w.out, e)) ++partials.counts[ids[e]];
+    if (picks)
+      for (int64_t i = 0; i < batch.count; ++i) ++partials.counts[ids[batch.edges[i]]];
+    else
+      for (int64_t e = begin; e < stop; ++e)
+        if (has_row(w.out, e)) ++partials.counts[ids[e]];
   }
 }
 

@@ -64,16 +64,18 @@ template <class T, bool kCentre>
 void apply_totals(const Work& w, int64_t begin, int64_t end) {
   T *out = static_cast<T*>(w.out.data), *key = static_cast<T*>(w.key.data);
   const T* totals = static_cast<T*>(w.in.data);
-  for_real_rows<T, 2>(w, begin, end, [=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
-    constexpr int kValid = tile.valid;
-    const Vec<T> v = load<kValid>(out + to), total = load<kValid>(totals + from);
-    if constexpr (kCentre) store<kValid>(out + to, v - load<kValid>(key + to) * total);
-    else store<kValid>(out + to, v / (total < 1 ? splat<Vec<T>>(1) : total));
-  });
+  for_real_rows<T, 2>(
+      w, begin, end, [=](auto tile, int64_t, int64_t from, int64_t to) JAXOPS_INLINE {
+        constexpr int kValid = tile.valid;
+        const Vec<T> v = load<kValid>(out + to), total = load<kValid>(totals + from);
+        if constexpr (kCentre) store<kValid>(out + to, v - load<kValid>(key + to) * total);
+        else store<kValid>(out + to, v / (total < 1 ? splat<Vec<T>>(1) : total));
+      });
 }
 
 template <class T>
-constexpr SoftmaxLoops kSoftmax{exponentiate<T>, apply_totals<T, false>, weigh<T>, apply_totals<T, true>};
+constexpr SoftmaxLoops kSoftmax{exponentiate<T>, apply_totals<T, false>, weigh<T>,
+                                apply_totals<T, true>};
 
 }  // namespace
 }  // namespace jaxops

@@ -20,7 +20,9 @@
 namespace jaxops {
 
 inline int64_t size_of(Type type) {
-  return type == Type::kF16 || type == Type::kBF16 ? 2 : type == Type::kF32 || type == Type::kI32 ? 4 : 8;
+  return type == Type::kF16 || type == Type::kBF16  ? 2
+         : type == Type::kF32 || type == Type::kI32 ? 4
+                                                    : 8;
 }
 
 // Where part `i` of `parts` nearly equal parts of `total` starts.
@@ -29,7 +31,7 @@ inline int64_t part_start(int64_t total, int64_t parts, int64_t i) { return tota
 // Into how many tasks to cut a pass over `bytes` of memory. It depends on shapes alone, so that
 // results do not depend on the number of threads.
 inline int64_t task_count(int64_t bytes, int64_t most) {
-  return std::max<int64_t>(1, std::min<int64_t>({bytes >> 17, most, 1024}));
+  return std::max<int64_t>(1, std::min<int64_t>({bytes >> 17, most, 256}));
 }
 
 // Writing a large fresh array is mostly page faults, and huge pages take 512 times fewer.
@@ -48,7 +50,8 @@ class Scratch {
   T* take(int64_t rows, int64_t columns = 1) {
     void* data = nullptr;
     int64_t bytes;
-    if (__builtin_mul_overflow(rows * sizeof(T), columns, &bytes) || posix_memalign(&data, 64, std::max<int64_t>(bytes, 1))) {
+    if (__builtin_mul_overflow(rows * sizeof(T), columns, &bytes) ||
+        posix_memalign(&data, 64, std::max<int64_t>(bytes, 1))) {
       throw std::bad_alloc();
     }
     Block block(data, std::free);

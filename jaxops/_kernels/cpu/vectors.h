@@ -172,7 +172,8 @@ struct Tile {
   static constexpr int valid = kValid, count = kCount, columns = kValid * kCount;
 };
 
-// Calls f(0) to f(kCount - 1), unrolled, so that an array indexed by the argument stays in registers.
+// Calls f(0) to f(kCount - 1), unrolled, so that an array indexed by the argument stays in
+// registers.
 template <int kCount, class F>
 JAXOPS_INLINE inline void unrolled(F f) {
   if constexpr (kCount > 0) {
@@ -199,15 +200,6 @@ JAXOPS_INLINE inline void prefetch(const void* base, int64_t offset) {
   unrolled<(kBytes + 63) / 64>([&](int line) JAXOPS_INLINE {
     __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line));
   });
-}
-
-#ifndef PFSTEP
-#define PFSTEP 128
-#endif
-// For rows in random places. The processor fetches neighbouring lines by itself.
-template <int kBytes>
-JAXOPS_INLINE inline void prefetch_scattered(const void* base, int64_t offset) {
-  unrolled<(kBytes + PFSTEP - 1) / PFSTEP>([&](int i) JAXOPS_INLINE { prefetch<64>(base, offset + PFSTEP * i); });
 }
 
 JAXOPS_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
