@@ -86,6 +86,11 @@ def _bags(
                 f"{_OP}: tokens have shape {shape}, but without segment_ids they must be 2-D, one "
                 "bag a row. Pass segment_ids, or Segments.from_starts for PyTorch's offsets."
             )
+        if num_segments not in (None, shape[0]):
+            raise ValueError(
+                f"{_OP}: num_segments={num_segments}, but without segment_ids each of the "
+                f"{shape[0]} rows of tokens is a bag. Leave num_segments out."
+            )
         segment_ids = jaxops.Segments.from_mask(jnp.ones(shape, bool))
     bags = as_segments(_OP, segment_ids, num_segments)
     if bags.ids.shape != shape:

@@ -101,9 +101,14 @@ class StreamingTemporalShift(nnx.Module):
         self.convention = convention
         self.fold: nnx.Cache[jax.Array] | None = nnx.data(None)
 
-    def init_cache(self, frame_shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> None:
-        """Starts a stream of frames of this shape and dtype, dropping any earlier one."""
-        frame = jnp.zeros(frame_shape, dtype)
+    def init_cache(
+        self, frame_shape: Sequence[int], dtype: DTypeLike = jnp.float32, *, sharding: Any = None
+    ) -> None:
+        """Starts a stream of frames of this shape and dtype, dropping any earlier one.
+
+        On an explicit mesh, give the frames' `sharding` if the cache is to be a scan's carry.
+        """
+        frame = jnp.zeros(frame_shape, dtype, out_sharding=sharding)
         self.fold = nnx.Cache(
             jaxops.init_shift_cache(
                 frame, self.shift_ratio, data_format=self.data_format, convention=self.convention
@@ -117,9 +122,10 @@ class StreamingTemporalShift(nnx.Module):
                 "StreamingTemporalShift: the cache is not initialised. "
                 "Call init_cache(frame.shape, frame.dtype) before the first frame."
             )
-        out, self.fold[...] = jaxops.temporal_shift_step(
+        out, fold = jaxops.temporal_shift_step(
             frame, self.fold[...], data_format=self.data_format, reset=reset
         )
+        self.fold.set_value(fold)
         return out
 
 

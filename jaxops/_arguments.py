@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ def as_array(op: str, name: str, value: Any) -> Any:
     """Returns a JAX array as it is, and anything else as a numeric NumPy array."""
     if isinstance(value, jax.Array):
         return value
+    if hasattr(value, "__jax_array__"):  # such as an nnx.Param
+        return as_array(op, name, value.__jax_array__())
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -27,7 +29,7 @@ def as_array(op: str, name: str, value: Any) -> Any:
 def as_int(op: str, name: str, value: Any, minimum: int | None = None) -> int:
     """Returns a static integer. A symbolic dimension passes unchecked."""
     if jax.export.is_symbolic_dim(value):
-        return value
+        return cast(int, value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: {name} must be known at trace time, got a traced value. "

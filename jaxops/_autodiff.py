@@ -7,12 +7,14 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+Op = Callable[..., jax.Array]
+
 
 def differentiable(
-    body: Callable[..., jax.Array],
+    body: Op,
     fwd: Callable[..., tuple[jax.Array, Any]],
     bwd: Callable[..., tuple[Any, ...]],
-) -> Callable[..., jax.Array]:
+) -> Op:
     """Returns `body` with `fwd` and `bwd` as its derivative in every mode and order.
 
     A bare `custom_vjp` refuses `jvp` and `linear_transpose`. The pullback is linear, so its
@@ -53,7 +55,9 @@ def vary_together(*arrays: Any) -> list[Any]:
 
     The cast's transpose is the `psum` that a replicated operand's gradient needs.
     """
-    own = [frozenset() if a is None else jax.typeof(a).mat.varying for a in arrays]
+    own: list[frozenset[Any]] = [
+        frozenset() if a is None else jax.typeof(a).mat.varying for a in arrays
+    ]
     union = frozenset().union(*own)
     return [
         a if a is None or axes == union else jax.lax.pcast(a, tuple(union - axes), to="varying")

@@ -71,7 +71,7 @@ def _lowering(on_cpu: bool) -> Callable[..., Any]:
         if x.size == 0:
             return x
         sharding = jax.typeof(x).sharding
-        if any(axes is not None for axes in sharding.spec):
+        if any(sharding.spec.partitions) or sharding.spec.reduced:
             # Explicit sharding refuses to split or slice a sharded axis; the compiler can.
             axes = sharding.mesh.explicit_axes
             return jax.sharding.auto_axes(apply, axes=axes, out_sharding=sharding)(x)

@@ -138,9 +138,9 @@ def _step(
 def _whole_channels(frame: Any, axis: int) -> Any:
     """On an explicit mesh, gathers the channels, since a fold need not divide among devices."""
     sharding = jax.typeof(frame).sharding
-    if sharding.spec[axis] is None:
+    if sharding.spec.partitions[axis] is None:
         return frame
-    spec = jax.P(*(None if i == axis else axes for i, axes in enumerate(sharding.spec)))
+    spec = jax.P(*(None if i == axis else axes for i, axes in enumerate(sharding.spec.partitions)))
     return jax.sharding.reshard(frame, sharding.update(spec=spec))
 
 

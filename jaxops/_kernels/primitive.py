@@ -46,8 +46,8 @@ class Kernel:
         ad.primitive_jvps[primitive] = functools.partial(_jvp, jvp)
         ad.primitive_transposes[primitive] = functools.partial(_transpose, transpose)
         batching.fancy_primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, functools.partial(self._lower, False))
-        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cpu")
+        for platform in (None, "cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
 
     def __call__(self, spec: Spec, operands: Operands) -> Results:
         present = operands.present()
@@ -70,15 +70,15 @@ class Kernel:
         return results, [0] * len(results)
 
     def _lower(
-        self, on_cpu: bool, ctx: Any, *values: Any, names: tuple[str, ...], spec: Spec
+        self, platform: str | None, ctx: Any, *values: Any, names: tuple[str, ...], spec: Spec
     ) -> Any:
-        devices = _partitions(ctx.module_context.axis_context)
         backend = spec.backend
-        run = functools.partial(
-            getattr(xla, self._name), target=Target(on_cpu, devices, backend.deterministic)
+        target = Target(
+            platform, _partitions(ctx.module_context.axis_context), backend.deterministic
         )
+        run = functools.partial(getattr(xla, self._name), target=target)
         if backend.implementation != "xla":
-            obstacle = _program_obstacle(ctx.module_context, on_cpu, devices) or cpu.obstacle(
+            obstacle = _program_obstacle(ctx.module_context, target) or cpu.obstacle(
                 spec, _named(names, ctx.avals_in)
             )
             if obstacle is None:
@@ -153,15 +153,15 @@ def _partitions(axis_context: Any) -> int:
     return getattr(axis_context, "num_devices", 1)
 
 
-def _program_obstacle(module: Any, on_cpu: bool, devices: int) -> str | None:
+def _program_obstacle(module: Any, target: Target) -> str | None:
     """Why no native kernel may be part of this program, if so."""
     if module.lowering_parameters.for_export:
         return "an exported program must run without jaxops's compiled kernels"
-    if not on_cpu:
+    if not target.on_cpu:
         return f"the kernels are for the CPU and this program is for {', '.join(module.platforms)}"
-    if devices > 1:
+    if target.devices > 1:
         return (
-            f"this program is partitioned over {devices} devices, and a kernel would gather every "
-            "row onto each of them (inside jax.shard_map it can run)"
+            f"this program is partitioned over {target.devices} devices, and a kernel would gather "
+            "every row onto each of them (inside jax.shard_map it can run)"
         )
     return None

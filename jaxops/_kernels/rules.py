@@ -115,6 +115,7 @@ def product_of_others(backend: Backend, ids: jax.Array, x: jax.Array, size: int)
         aside *= jnp.where(chosen, one, broadcast(backend, ids, factor))
         x = jnp.where(chosen, one, x)
     rest = broadcast(backend, ids, reduce(backend, Operands(ids, x=x), "prod", size)[0])
+    rest = jnp.where(jnp.isinf(rest) & (aside == 0), 0, rest)  # a zero outweighs an overflow
     return rest / jnp.where(x == 0, one, x) * aside
 
 

@@ -37,9 +37,13 @@ _OPS = {
 class Target(NamedTuple):
     """The program that a composition becomes part of."""
 
-    on_cpu: bool
+    platform: str | None  # "cpu", "cuda", or None for any other
     devices: int
     deterministic: bool
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platform == "cpu"
 
 
 def take(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -57,21 +61,25 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
     return lax.gather(table, index[..., None], numbers, sizes, mode="fill", fill_value=0)
 
 
-def scatter(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
-    """Combines each row into row `index[e]` of `table`, in any order."""
+def scatter(
+    op: str, table: jax.Array, index: jax.Array, rows: jax.Array, in_order: bool = False
+) -> jax.Array:
+    """Combines each row into row `index[e]` of `table`. A false `in_order` is undefined."""
     if table.size == 0 or index.size == 0:
         return table
     own, shared = _batch_axes(table, index)
     if (last := index.ndim - 2) in shared:
         # XLA's CPU back end would copy every row to get rid of this axis.
-        merged = (lax.collapse(array, last, last + 2) for array in (index, rows))
-        return jnp.expand_dims(scatter(op, table.squeeze(last), *merged), last)
+        index, rows = (lax.collapse(array, last, last + 2) for array in (index, rows))
+        return jnp.expand_dims(scatter(op, table.squeeze(last), index, rows, in_order), last)
     row = (len(own),)
     numbers = lax.ScatterDimensionNumbers(
         _feature_axes(table, index), row, row, tuple(range(len(own))), own
     )
     table = lax.squeeze(table, shared)
-    out = _OPS[op].scatter(table, index[..., None], rows, numbers, mode="drop")
+    out = _OPS[op].scatter(
+        table, index[..., None], rows, numbers, indices_are_sorted=in_order, mode="drop"
+    )
     return lax.expand_dims(out, shared)
 
 
@@ -87,7 +95,7 @@ def accumulate(
     edges = index.shape[-1]
     if table.size == 0 or index.size == 0:
         return table
-    rounds = op in ("sum", "prod") and jnp.issubdtype(table.dtype, jnp.inexact)
+    rounds = _rounds(op, table)
     in_order = rounds and target.deterministic
     directly = _combine_in_order if in_order else _scatter_to_copies
     if target.on_cpu and not rounds:
@@ -114,6 +122,27 @@ def accumulate(
     return accumulate(op, table, leaders, partial, target, levels - 1)
 
 
+def accumulate_sorted(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """`accumulate` for one sorted index with padding last, reading the rows only once.
+
+    Given a sorted index, XLA's GPU scatter combines neighbouring rows in registers. Adding a row's
+    block number to its id keeps it sorted, and cuts a long segment into slots of bounded length.
+    """
+    if not _rounds(op, table):
+        return scatter(op, table, index, rows, in_order=True)
+    slot = index + positions(index) // _SERIAL_ROWS
+    starts = slot[::_SERIAL_ROWS]
+    slots = jnp.arange(len(table) + len(starts), dtype=np.int32)
+    partial = jnp.full((len(slots), *table.shape[1:]), identity(op, table.dtype))
+    partial = scatter(op, partial, slot, rows, in_order=True)
+    block = jnp.searchsorted(starts[1:], slots, side="right", method="scan_unrolled")
+    return scatter(op, table, slots - block, partial)
+
+
+def is_sorted(index: jax.Array) -> jax.Array:
+    return jnp.all(take(index, positions(index) - 1) <= index)
+
+
 def positions(index: jax.Array) -> jax.Array:
     return lax.broadcasted_iota(np.int32, index.shape, index.ndim - 1)
 
@@ -123,7 +152,7 @@ def sort(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     index = jnp.where(in_range(index, size), index, jnp.asarray(size, np.int32))
     place = positions(index)
     return lax.cond(
-        jnp.all(take(index, place - 1) <= index),
+        is_sorted(index),
         lambda: (index, place),
         lambda: tuple(lax.sort((index, place), num_keys=1)),
     )
@@ -146,7 +175,7 @@ def scan_runs(op: str, index: jax.Array, size: int, rows: jax.Array) -> jax.Arra
     def unfinished(state: tuple[jax.Array, jax.Array]) -> Any:
         return (state[0] > 0) & jnp.any(joined(state[0]))
 
-    return lax.while_loop(unfinished, double, (np.int32(1), rows))[1]
+    return lax.while_loop(unfinished, double, (jnp.int32(1), rows))[1]
 
 
 def _scatter_to_copies(op: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
@@ -172,6 +201,11 @@ def _combine_in_order(op: str, table: jax.Array, index: jax.Array, rows: jax.Arr
     last = scatter("max", none, index, positions(index))
     found = jnp.where(expand(last >= 0, rows.ndim), take(running, last), identity(op, rows.dtype))
     return _join(op, table, index, found)
+
+
+def _rounds(op: str, table: jax.Array) -> bool:
+    """Whether the order of combining changes the result."""
+    return op in ("sum", "prod") and jnp.issubdtype(table.dtype, jnp.inexact)
 
 
 def _join(op: str, table: jax.Array, index: jax.Array, tables: jax.Array) -> jax.Array:

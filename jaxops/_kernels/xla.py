@@ -20,7 +20,17 @@ from jaxops._kernels.operands import (
     in_range,
     table_sizes,
 )
-from jaxops._kernels.scatter import Target, accumulate, positions, scan_runs, scatter, sort, take
+from jaxops._kernels.scatter import (
+    Target,
+    accumulate,
+    accumulate_sorted,
+    is_sorted,
+    positions,
+    scan_runs,
+    scatter,
+    sort,
+    take,
+)
 
 # How many gathered values are held at once: a cache's worth on a CPU, a full launch elsewhere.
 _CPU_CHUNK = 2**18
@@ -71,7 +81,22 @@ class _Edges:
         # These forms pay for the whole table at every step, so their steps must be long.
         whole = self.target.deterministic or self.target.devices > 1
         least = table.shape[self.axis] // 4 if whole else 0
-        return self._in_chunks(step, jnp.expand_dims(table, self.axis), least).squeeze(self.axis)
+
+        def in_any_order() -> jax.Array:
+            return self._in_chunks(step, jnp.expand_dims(table, self.axis), least).squeeze(
+                self.axis
+            )
+
+        if onto != "ids" or whole or not self._suits_sorted_scatter(table):
+            return in_any_order()
+        # One pass, unchunked: a GPU fuses the gather into the scatter, and holds no row per edge.
+        o, numbers = self._marked(self.operands, 0, 0)
+        index = jnp.where(o.ids < 0, self.segments, o.ids)[0]
+        return lax.cond(
+            is_sorted(index),
+            lambda: accumulate_sorted(op, table, index, rows(o, numbers)[0]),
+            in_any_order,
+        )
 
     def map(
         self, shape: tuple[int, ...], dtype: Any, rows: Callable[[Operands, jax.Array], jax.Array]
@@ -114,6 +139,19 @@ class _Edges:
 
         names = self.per_edge
         return lax.scan(next_chunk, state, jnp.arange(steps, dtype=np.int32))[0]
+
+    def _suits_sorted_scatter(self, table: jax.Array) -> bool:
+        """XLA's sorted scatter wins on wide rows and short segments, once they pay for a branch."""
+        edges, width = self.operands.ids.size, math.prod(table.shape[1:])
+        if self.target.platform != "cuda" or self.axis > 0:
+            return False
+        if any(map(jax.export.is_symbolic_dim, (edges, width, self.segments))):
+            return False
+        return (
+            width > 16
+            and edges * width >= 2**22
+            and 4 * self.segments <= edges <= 256 * self.segments
+        )
 
     def _marked(self, o: Operands, start: Any, due: Any) -> tuple[Operands, jax.Array]:
         """Returns a chunk with -1 for padding and for edges before `due`, and its edge numbers."""

@@ -13,7 +13,6 @@ from jaxops import _kernels as kernels
 from jaxops._arguments import as_choice, as_int
 from jaxops._segment import vjp
 from jaxops._segment.call import Call, Ids, Plan, Sharding, check_call
-from jaxops._segment.indices import as_size
 from jaxops._segment.reduction import run_reduction, sum_type, widen
 
 Mode = GatherScatterMode | str | None
@@ -44,8 +43,8 @@ def segment_sum(
         num_segments: static. By default the largest id plus 1, which traced ids cannot give.
         indices_are_sorted: accepted and never trusted. The order is found out on the way.
         unique_indices: accepted and not needed.
-        bucket_size: sums floats in buckets of this many rows first. That keeps long sums over
-            unsorted ids accurate; those over sorted ids always are.
+        bucket_size: sums floats in buckets of this many rows first, as `jax.ops` does, which takes
+            a result's worth of memory for each bucket. Sums over sorted ids do not need it.
         mode: `"clip"` moves padding into the first or last segment.
         out_sharding: the result's sharding on a mesh. By default segments are replicated.
         axis: the axis of `data` that the ids label.
@@ -205,7 +204,12 @@ def _apply_mode(call: Call, mode: Any, bucket_size: Any) -> Call:
 
 def _bucketed_sum(plan: Plan, x: jax.Array, ids: jax.Array, *, bucket_size: int) -> jax.Array:
     buckets = -(-ids.size // bucket_size)
-    size = as_size(plan.backend.op, "rows / bucket_size * num_segments", buckets * plan.size)
+    size = buckets * plan.size
+    if not jax.export.is_symbolic_dim(size) and size > kernels.MAX_ROWS:
+        raise ValueError(
+            f"segment_sum: bucket_size={bucket_size} makes {buckets} buckets of {plan.size} "
+            "segments, more than 2^31 - 1 partial sums. Pass a larger bucket_size, or None."
+        )
     bucket = jnp.arange(ids.size, dtype=np.int32) // min(bucket_size, kernels.MAX_ROWS)
     apart = jnp.where(kernels.in_range(ids, plan.size), bucket * jnp.int32(plan.size) + ids, -1)
     sums = vjp.reduce(plan._replace(size=size), "sum", widen(x), apart)

@@ -132,10 +132,10 @@ def _run(settings: tuple[Any, ...], data: jax.Array, ids: jax.Array, *arrays: An
 
     def default_spec() -> PartitionSpec:
         """Segments are replicated, rows lie as they came, and other axes keep their sharding."""
-        spec = tuple(jax.typeof(data).sharding.spec)
+        spec = jax.typeof(data).sharding.spec.partitions
         if rows_out and rows_in:
             return PartitionSpec(*spec)
-        middle = tuple(jax.typeof(ids).sharding.spec) if rows_out else (None,)
+        middle = jax.typeof(ids).sharding.spec.partitions if rows_out else (None,)
         if set(jax.tree.leaves(middle)) & set(jax.tree.leaves(spec[:axis] + spec[after:])):
             middle = (None,) * len(middle)
         return PartitionSpec(*spec[:axis], *middle, *spec[after:])

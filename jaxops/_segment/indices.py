@@ -84,7 +84,7 @@ def check_sorted(op: str, ids: Any, size: int | None) -> None:
             f"{op}: segment_ids[{at}] = {values[at]} is negative. "
             "Pass num_segments to treat such rows as padding."
         )
-    if np.all(values[:-1] <= values[1:]) or jax.export.is_symbolic_dim(size):
+    if np.all(values[:-1] <= values[1:]) or jax.export.is_symbolic_dim(size or 0):
         return
     real = np.flatnonzero((values >= 0) & (size is None or values < size))
     falls = np.flatnonzero(values[real[:-1]] > values[real[1:]])

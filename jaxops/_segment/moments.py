@@ -138,12 +138,12 @@ def _count(plan: Plan, _: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _spread(plan: Plan, x: jax.Array, ids: jax.Array, *, ddof: int, root: bool) -> jax.Array:
-    x = x.astype(float_type(x.dtype))
-    real = kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
-    deviation = jnp.where(real, widen(x), 0)
+    dtype, real = float_type(x.dtype), kernels.expand(kernels.in_range(ids, plan.size), x.ndim)
+    x = jnp.where(real, widen(x), 0)
     # Subtracting one of the rows first is exact under a large offset, where the mean is rounded.
-    peak = vjp.reduce(plan, "max", jax.lax.stop_gradient(deviation), ids)
-    deviation -= vjp.broadcast(plan, peak, ids)
+    deviation = vjp.broadcast(plan, vjp.reduce(plan, "max", jax.lax.stop_gradient(x), ids), ids) - x
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        deviation = deviation.view(f"uint{8 * x.dtype.itemsize}").astype(dtype)
     deviation -= vjp.broadcast(plan, vjp.reduce(plan, "mean", deviation, ids), ids)
     squares = vjp.reduce(plan, "sum", (deviation * deviation.conj()).real, ids)
 
@@ -152,4 +152,4 @@ def _spread(plan: Plan, x: jax.Array, ids: jax.Array, *, ddof: int, root: bool) 
     spread = jnp.where(freedom > 0, kernels.share(squares, freedom), 0)
     if root:
         spread = jnp.where(spread == 0, 0, jnp.sqrt(jnp.where(spread == 0, 1, spread)))
-    return spread.astype(x.real.dtype)
+    return spread.astype(jnp.finfo(dtype).dtype)

@@ -129,7 +129,7 @@ def as_segments(op: str, segment_ids: Any, num_segments: Any) -> Segments:
                 f"{op}: num_segments={size} contradicts the {segment_ids.num_segments} segments "
                 "of the Segments given. Leave num_segments out."
             )
-        segment_ids, size = segment_ids.ids, segment_ids.num_segments
+        segment_ids, size = segment_ids.ids, as_size(op, "num_segments", segment_ids.num_segments)
     ids = as_indices(op, "segment_ids", segment_ids)
     size = infer_num_segments(op, ids) if size is None else size
     return Segments(narrow(ids, size), size, in_order)
@@ -159,7 +159,11 @@ def _as_vector(op: str, name: str, value: Any) -> Any:
         raise ValueError(f"{op}: {name} has shape {array.shape}. Pass a one-dimensional array.")
     # On an explicit mesh, a running sum needs the whole vector on each device.
     sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+    return (
+        jax.reshard(array, sharding.update(spec=jax.P()))
+        if any(sharding.spec.partitions)
+        else array
+    )
 
 
 def _required(op: str, name: str, num_rows: Any) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxops import _kernels as kernels
-from jaxops._autodiff import differentiable
+from jaxops._autodiff import Op, differentiable
 from jaxops._kernels import Operands
 from jaxops._segment.call import Plan
 
@@ -63,7 +63,7 @@ def _reduce_bwd(r: _Reduction, saved: Any, cotangent: jax.Array) -> tuple[Any, .
 
 _reduce = differentiable(_reduce_body, _reduce_fwd, _reduce_bwd)
 
-broadcast = differentiable(
+broadcast: Op = differentiable(
     lambda plan, values, ids: kernels.broadcast(plan.backend, ids, values),
     lambda plan, values, ids: (broadcast(plan, values, ids), ids),
     lambda plan, ids, cotangent: (
@@ -78,7 +78,7 @@ def _cumsum_body(static: tuple[Plan, bool], x: jax.Array, ids: jax.Array) -> jax
     return kernels.cumsum(plan.backend, Operands(ids, x=x), plan.size, reverse)
 
 
-cumsum = differentiable(
+cumsum: Op = differentiable(
     _cumsum_body,
     lambda static, x, ids: (cumsum(static, x, ids), ids),
     lambda static, ids, cotangent: (_cumsum_body((static[0], not static[1]), cotangent, ids), None),
@@ -95,7 +95,7 @@ def _product_bwd(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[Any, ...
     return others * kernels.broadcast(plan.backend, ids, cotangent), None
 
 
-product = differentiable(
+product: Op = differentiable(
     _product_body, lambda plan, x, ids: (product(plan, x, ids), (x, ids)), _product_bwd
 )
 
@@ -109,7 +109,7 @@ def _softmax_fwd(plan: Plan, x: jax.Array, ids: jax.Array) -> Any:
     return out, (ids, out)
 
 
-softmax = differentiable(
+softmax: Op = differentiable(
     lambda plan, x, ids: _softmax_kernel(plan, x, ids),
     _softmax_fwd,
     lambda plan, saved, cotangent: (_softmax_kernel(plan, cotangent, *saved), None),

@@ -123,16 +123,33 @@ def test_vmap_over_ids_of_many_chunks(implementation):
 
 
 @functools.cache
-def lowered_for_cuda():
+def lowered_for_cuda(width):
     """The compositions take another form on accelerators. It is portable, so it runs here too."""
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
     program = jax.jit(lambda *arrays: catalogue.evaluate(NAMES, catalogue.Inputs(*arrays)))
     export = jax.export.export(program, platforms=["cuda"], disabled_checks=anywhere)
-    return jax.jit(export(*large_inputs("skewed", 8)).call)
+    return jax.jit(export(*large_inputs("skewed", width)).call)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_form_for_accelerators(pattern):
     inputs, desired = narrow_case(pattern, 8)
     x = np.where(inputs.ids[:, None] < 0, np.nan, inputs.x)
-    catalogue.assert_results(lowered_for_cuda()(*inputs._replace(x=x)), desired, 1e-4)
+    catalogue.assert_results(lowered_for_cuda(8)(*inputs._replace(x=x)), desired, 1e-4)
+
+
+@pytest.mark.parametrize("pattern", ["skewed", "one giant segment", "sorted with padding"])
+def test_the_form_for_wide_rows_on_a_gpu(pattern):
+    """Sorted ids with padding last take the sorted scatter, and the others fall back."""
+    inputs = large_inputs(pattern, 144)
+    inputs.ids[-70:], inputs.x[-70:] = -1, np.nan
+    inputs = inputs._replace(sources=np.arange(ROWS, dtype=np.int32) % SEGMENTS)
+    desired = catalogue.expected(NAMES, inputs)
+    catalogue.assert_results(lowered_for_cuda(144)(*inputs), desired, 1e-4)
+
+
+@pytest.mark.parametrize("pattern", ["skewed", "sorted with padding"])
+def test_nan_wins_in_a_long_segment(pattern, implementation):
+    inputs = large_inputs(pattern, 144)
+    inputs.x[[100, 101, 20_000], [0, 1, 143]] = np.nan
+    catalogue.check(("max",), inputs, implementation=implementation)

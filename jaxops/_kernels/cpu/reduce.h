@@ -60,9 +60,11 @@ class Reduction {
   void by_scatter() {
     const int64_t segments = w_.out.rows, table_bytes = segments * row_bytes_;
     const int64_t tasks = task_count(w_.edges * row_bytes_, w_.edges);
+    // Slabs of a few thousand edges also keep the rounding error of a long sum small.
+    const int64_t most =
+        std::min<int64_t>({std::max(tasks, w_.edges / 4096), w_.edges / (4 * segments), 2048});
     int64_t slabs = 1;
-    while (table_bytes <= 4 << 20 && 2 * slabs <= std::min(tasks, w_.edges / (4 * segments)))
-      slabs *= 2;
+    while (table_bytes <= 4 << 20 && 2 * slabs <= most) slabs *= 2;
     const std::vector<int64_t> bounds =
         balanced_ranges((std::min(workers_.threads(), tasks) + slabs - 1) / slabs);
     const int64_t ranges = bounds.size() - 1;

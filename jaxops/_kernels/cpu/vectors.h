@@ -37,7 +37,6 @@ struct VectorOf {
 
 template <class T> constexpr bool kIsHalf = std::is_enum_v<T>;
 template <class T> using Acc = std::conditional_t<kIsHalf<T>, float, T>;
-template <class T> using Stored = std::conditional_t<kIsHalf<T>, uint16_t, T>;
 template <class T> constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
 template <class T> using Vec = typename VectorOf<Acc<T>, kLanes<T>>::type;
 template <class T> using Mask = decltype(Vec<T>{} < Vec<T>{});  // integers, lane for lane
