@@ -121,9 +121,8 @@ JAXOPS_INLINE inline void for_real_rows(const Work& w, int64_t begin, int64_t en
   }
 }
 
-// out[e] = in[index[e]], through the gate.
 template <class T>
-void broadcast(const Work& w, int64_t begin, int64_t end) {
+void broadcast_rows(const Work& w, int64_t begin, int64_t end) {
   const T *in = static_cast<T*>(w.in.data), *key = static_cast<T*>(w.key.data);
   const void* best = w.best.data;
   T* out = static_cast<T*>(w.out.data);
@@ -148,10 +147,39 @@ void broadcast(const Work& w, int64_t begin, int64_t end) {
   }
 }
 
-template <class V, int kBy = Lanes<V>::size() / 2>
-JAXOPS_INLINE inline auto sum_lanes(V v) {
-  if constexpr (kBy == 0) return v[0];
-  else return sum_lanes<V, kBy / 2>(v + rotate<kBy>(v));
+// Broadcasts a single column a vector of rows at a time, for as long as each vector holds at most
+// two segments. Returns where it stopped.
+template <class T>
+int64_t broadcast_column(const Work& work, int64_t begin, int64_t end) {
+  constexpr int kRows = kLanes<T>;
+  const Work w = work;
+  for (; begin + kRows <= end; begin += kRows) {
+    const int64_t last = begin + kRows - 1;
+    const Mask<T> ids = load_tally<T, kRows>(w.in.index + begin), early = ids == ids[0];
+    const bool in_two = sum_lanes(early | (ids == w.in.index[last])) == -kRows;
+    if (!in_two || !has_row(w.in, begin) || !has_row(w.in, last)) break;
+    auto fetch = [&](const Table& table) JAXOPS_INLINE {
+      const T* values = static_cast<T*>(table.data);
+      return early ? splat<Vec<T>>(load<1>(values + w.in.index[begin])[0])
+                   : splat<Vec<T>>(load<1>(values + w.in.index[last])[0]);
+    };
+    Vec<T> v = fetch(w.in);
+    if (w.best.data)
+      v = keep(wins(load<kRows>(static_cast<T*>(w.key.data) + begin), fetch(w.best)), v);
+    store<kRows>(static_cast<T*>(w.out.data) + begin, v);
+  }
+  return begin;
+}
+
+// out[e] = in[index[e]], through the gate.
+template <class T>
+void broadcast(const Work& w, int64_t begin, int64_t end) {
+  if (w.width != 1 || (w.best.data && !w.key.data)) return broadcast_rows<T>(w, begin, end);
+  for (int64_t stop; begin < end; begin = stop) {
+    begin = broadcast_column<T>(w, begin, end);
+    stop = lesser(begin + 128, end);
+    broadcast_rows<T>(w, begin, stop);
+  }
 }
 
 template <class T, class Tile>

@@ -66,6 +66,12 @@ JAXOPS_INLINE inline V rotate(V v) {
   return build<V>([&](int i) JAXOPS_INLINE { return v[(i + kBy) % Lanes<V>::size()]; });
 }
 
+template <class V, int kBy = Lanes<V>::size() / 2>
+JAXOPS_INLINE inline auto sum_lanes(V v) {
+  if constexpr (kBy == 0) return v[0];
+  else return sum_lanes<V, kBy / 2>(v + rotate<kBy>(v));
+}
+
 // Reads kValid lanes, and not a byte more. The others are 0.
 template <class V, int kValid>
 JAXOPS_INLINE inline V read(const void* from) {
