@@ -1,12 +1,13 @@
 """Stores checkpoints, pickles and an exported program with the jaxops in the working directory.
 
-The files in `0bbd136/` come from a checkout of that commit, with JAX 0.10.2, Flax 0.12.8 and Orbax
-0.12.13. They stand for files that users hold, so never make them again with newer code. For a
-later release, run this in its checkout and name a new directory:
+Each directory here comes from a checkout of the commit that names it, with JAX 0.10.2, Flax 0.12.8
+and Orbax 0.12.13. They stand for files that users hold, so never make them again with newer code.
+For a later release, run this in its checkout and name a new directory:
 
     PYTHONPATH=. python path/to/tests/stored/make.py path/to/tests/stored/RELEASE
 """
 
+import functools
 import pathlib
 import pickle
 import runpy
@@ -18,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import flax_layers
 import jaxops
 
 
@@ -37,17 +39,23 @@ def main(directory):
         for flavour in ("linen", "nnx")
     }
     checkpoints = {"linen": {}, "nnx": {}}
-    for name, (collection, variable, value) in cases.STATE.items():
+    for name, (collection, values) in cases.STATE.items():
         variables = cases.new_variables(name)
-        assert variables[collection][variable].shape == value.shape
-        variables[collection][variable] = jnp.asarray(value)
-        getattr(layers["nnx"][name], variable)[...] = value
+        for variable, value in values.items():
+            assert variables[collection][variable].shape == value.shape
+            variables[collection][variable] = jnp.asarray(value)
+            getattr(layers["nnx"][name], variable)[...] = value
         checkpoints["linen"][name] = variables
         checkpoints["nnx"][name] = nnx.state(layers["nnx"][name])
     segments = jaxops.Segments.from_lengths(cases.LENGTHS, cases.NUM_ROWS)
     checkpoints["segments"] = segments
 
-    for name, value in (layers | {"segments": segments}).items():
+    functions = {name: getattr(jaxops, name) for name in jaxops.__all__}
+    functions["from_lengths"] = jaxops.Segments.from_lengths
+    functions["init_caches"] = flax_layers.nnx.init_caches
+    functions["partial"] = functools.partial(jaxops.segment_max, segment_ids=segments, fill_value=9)
+
+    for name, value in (layers | {"segments": segments, "functions": functions}).items():
         (directory / f"{name}.pickle").write_bytes(pickle.dumps(value))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(directory / "checkpoint", checkpoints)

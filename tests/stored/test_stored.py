@@ -1,5 +1,6 @@
 """Files that an earlier release stored open whole, and give the results worked out here."""
 
+import functools
 import pathlib
 import pickle
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import flax_layers
 import jaxops
 from tests.layers.flavours import both
 from tests.stored import cases
@@ -15,24 +17,44 @@ from tests.stored import cases
 # Orbax uses names that the newest JAX deprecates, from its import on.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 
-FILES = pathlib.Path(__file__).with_name("0bbd136")
+# For each release, the layers that it did not have.
+RELEASES = {
+    "0bbd136": ("PixelShuffle", "PixelUnshuffle", "SegmentNorm", "SegmentDense"),
+    "1eaa656": (),
+}
 EXPECTED = {
     "ChannelShuffle": [[0], [3], [1], [4], [2], [5]],
     "ChannelUnshuffle": [[0], [2], [4], [1], [3], [5]],
+    "PixelShuffle": [[[0, 2], [4, 6]], [[1, 3], [5, 7]]],
+    "PixelUnshuffle": [[[n]] for n in (0, 4, 1, 5, 2, 6, 3, 7)],
     "TemporalShift": [[0, 0, 12, 13], [10, 11, 22, 23]],
     "StreamingTemporalShift": [[10, 11, 22, 23]],
     "SegmentPool": [[1, 4], [-9, -9], [5, 7], [-9, -9]],
     "SegmentReduce": [[1, 6, 0, 2], [0, 0, 0, 0], [5, 7, 5, 7], [0, 0, 0, 0]],
     # The first head weights the first segment's rows 3 to 1, and the second evenly.
     "AttentionPool": [[0.75, 3], [0, 0], [5, 7]],
+    "SegmentNorm": [[12, 23], [8, 17], [10, 20]],
+    "SegmentDense": [[141], [120], [309]],
     "EmbeddingBag": [[3, -10], [8, -10]],
 }
 PADDED = np.float32([[1, 4], [0, 2], [5, 7], [np.nan, np.nan]])
 MEANS = [[0.5, 3], [0, 0], [5, 7]]
 
 
-def unpickle(name):
-    return pickle.loads((FILES / f"{name}.pickle").read_bytes())
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def each_stored(names):
+    pairs = [(r, name) for r, absent in RELEASES.items() for name in names if name not in absent]
+    return pytest.mark.parametrize(("release", "name"), pairs)
+
+
+def path(release, name):
+    return pathlib.Path(__file__).with_name(release) / name
+
+
+def unpickle(release, name):
+    return pickle.loads(path(release, f"{name}.pickle").read_bytes())
 
 
 def assert_result(name, layer, variables=None):
@@ -51,47 +73,46 @@ def assert_segments(segments):
     assert jax.jit(jaxops.segment_mean)(PADDED, segments).tolist() == MEANS
 
 
-@pytest.fixture(scope="module")
-def checkpoint():
+@functools.cache
+def checkpoint(release):
     import orbax.checkpoint as ocp
 
+    names = [name for name in cases.STATE if name not in RELEASES[release]]
     like = {
-        "linen": {name: cases.new_variables(name) for name in cases.STATE},
-        "nnx": {name: nnx.state(cases.new_layer("nnx", name)) for name in cases.STATE},
+        "linen": {name: cases.new_variables(name) for name in names},
+        "nnx": {name: nnx.state(cases.new_layer("nnx", name)) for name in names},
         "segments": jaxops.Segments.from_lengths([0, 0, 0], cases.NUM_ROWS),
     }
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(FILES / "checkpoint", like)
+        return checkpointer.restore(path(release, "checkpoint"), like)
 
 
-@pytest.mark.parametrize("name", cases.STATE)
-def test_a_linen_checkpoint(checkpoint, name):
-    assert_result(name, cases.new_layer("linen", name), checkpoint["linen"][name])
+@each_stored(cases.STATE)
+def test_a_linen_checkpoint(release, name):
+    assert_result(name, cases.new_layer("linen", name), checkpoint(release)["linen"][name])
 
 
-@pytest.mark.parametrize("name", cases.STATE)
-def test_an_nnx_checkpoint(checkpoint, name):
+@each_stored(cases.STATE)
+def test_an_nnx_checkpoint(release, name):
     layer = cases.new_layer("nnx", name)
-    nnx.update(layer, checkpoint["nnx"][name])
+    nnx.update(layer, checkpoint(release)["nnx"][name])
     assert_result(name, layer)
 
 
-def test_segments_in_a_checkpoint(checkpoint):
-    assert_segments(checkpoint["segments"])
+@each_release
+def test_segments_in_a_checkpoint(release):
+    assert_segments(checkpoint(release)["segments"])
 
 
 @both
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_pickled_layer(flavour, name):
-    layer, new = unpickle(flavour)[name], cases.new_layer(flavour, name)
+@each_stored(EXPECTED)
+def test_a_pickled_layer(flavour, release, name):
+    layer, new = unpickle(release, flavour)[name], cases.new_layer(flavour, name)
     assert type(layer) is type(new)
     for key, value in vars(new).items():
         if not key.startswith("_") and not isinstance(value, nnx.Variable):
             assert getattr(layer, key) == value
-    variables = {}
-    if name in cases.STATE:
-        collection, variable, value = cases.STATE[name]
-        variables = {collection: {variable: value}}
+    variables = dict([cases.STATE[name]]) if name in cases.STATE else {}
     assert_result(name, nnx.clone(layer) if flavour == "nnx" else layer, variables)
 
 
@@ -102,12 +123,23 @@ def test_a_new_pickle_names_only_the_public_module(flavour, name):
     assert stored.count(b"flax_layers") == stored.count(f"flax_layers.{flavour}\n".encode()) == 1
 
 
-def test_pickled_segments():
-    assert_segments(unpickle("segments"))
+@each_release
+def test_pickled_segments(release):
+    assert_segments(unpickle(release, "segments"))
 
 
-def test_an_exported_program_that_takes_and_returns_segments():
-    program = jax.export.deserialize(bytearray((FILES / "pool.exported").read_bytes()))
+def test_pickled_functions():
+    functions = unpickle("1eaa656", "functions")
+    assert functions.pop("partial")(PADDED).tolist() == [[1, 4], [9, 9], [5, 7]]
+    assert functions.pop("from_lengths") == jaxops.Segments.from_lengths
+    assert functions.pop("init_caches") is flax_layers.nnx.init_caches
+    assert len(functions) == 39
+    assert functions == {name: getattr(jaxops, name) for name in functions}
+
+
+@each_release
+def test_an_exported_program_that_takes_and_returns_segments(release):
+    program = jax.export.deserialize(bytearray(path(release, "pool.exported").read_bytes()))
     segments = jaxops.Segments.from_lengths(cases.LENGTHS, cases.NUM_ROWS)
     out, pullback, returned = jax.vjp(lambda x: program.call(x, segments), PADDED, has_aux=True)
     assert out.tolist() == MEANS
