@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 import jaxops
-from jaxops._arguments import as_array, as_choice, as_int
+from jaxops._arguments import as_array, as_choice, as_int, read_array
 
 __all__ = [
     "Array",
@@ -22,6 +22,7 @@ __all__ = [
     "as_int",
     "as_rows",
     "as_segments",
+    "read_array",
     "renaming",
     "unsharded",
 ]

@@ -16,11 +16,15 @@ from flax_layers._arguments import (
     as_choice,
     as_int,
     as_segments,
+    read_array,
     renaming,
 )
 from flax_layers._dtypes import common_dtype
-from flax_layers._rectangles import reduce_rectangle
+from flax_layers._rectangles import laid_out, reduce_rectangle
+from jaxops._arrays import where
 from jaxops._backends import in_plain_jax
+from jaxops._segment.indices import known
+from jaxops._segment.meshes import of_axes
 
 _OP = "EmbeddingBag"
 
@@ -73,30 +77,48 @@ def embedding_bag(
     with renaming("segment_ids", "tokens"):
         sources = as_segments(_OP, tokens, len(table)).ids
     bags = _bags(sources.shape, segment_ids, num_segments)
-    _check_range(as_array(_OP, "tokens", tokens), segment_ids, bags.num_segments, len(table))
+    may_stray = not _check_range(read_array(_OP, "tokens", tokens), segment_ids, bags, len(table))
     if weights is not None:
         weights = _as_weights(weights, sources.shape, layer.mode)
 
+    is_stray = sources >= len(table)
     if layer.padding_idx is not None:
         sources = jnp.where(sources == layer.padding_idx, -1, sources)
     # A narrower dtype is applied to the bags, and a wider one through the weights, to the rows that
     # are read. Neither copies the whole table.
-    dtype = table.dtype if layer.dtype is None else layer.dtype
+    dtype = np.dtype(table.dtype if layer.dtype is None else layer.dtype)
     if (wider := common_dtype(table, dtype)) != table.dtype:
         weights = jnp.ones_like(sources, bool) if weights is None else jnp.asarray(weights)
         weights = weights.astype(common_dtype(weights, wider))
-    if segment_ids is None and sources.shape[1] != 0 and in_plain_jax():
+    is_rectangle = segment_ids is None and sources.shape[1] != 0 and in_plain_jax()
+    if is_rectangle:
         with renaming("segment_broadcast:", f"{_OP}:"):
-            return reduce_rectangle(table, sources, weights, layer.mode, options).astype(dtype)
-    return jaxops.gather_reduce(
-        table,
-        sources,
-        bags,
-        reduce=layer.mode,
-        weights=weights,
-        ties="first",
-        **options,
-    ).astype(dtype)
+            out = reduce_rectangle(table, sources, weights, layer.mode, options)
+    else:
+        out = jaxops.gather_reduce(
+            table, sources, bags, reduce=layer.mode, weights=weights, ties="first", **options
+        )
+    out = out.astype(dtype)
+    return _spoiled(out, is_stray, None if is_rectangle else bags, options) if may_stray else out
+
+
+def _spoiled(
+    out: jax.Array, is_stray: jax.Array, bags: jaxops.Segments | None, options: Options
+) -> jax.Array:
+    """Makes each bag with a stray token NaN, or the least integer, as `flax.linen.Embed` does.
+
+    Without `bags`, each row of `is_stray` is one.
+    """
+    is_float = jnp.issubdtype(out.dtype, jnp.inexact)
+    marks = where(is_stray[..., None], np.array(np.nan, np.float32), 0)
+    options = {**options, "out_sharding": of_axes(options["out_sharding"], 0, 1)}
+    if bags is None:
+        marks = laid_out(marks.sum(1), options)
+    else:
+        marks = jaxops.segment_sum(marks, bags, **options)
+    if is_float:  # unlike a select, a sum also applies to an unreduced result
+        return out + marks.astype(out.dtype)
+    return where(marks != 0, jnp.iinfo(out.dtype).min, out)
 
 
 def _bags(
@@ -123,31 +145,23 @@ def _bags(
     return bags
 
 
-def _known(array: Array) -> np.ndarray | None:
-    """The array's values, unless they are traced or lie in other processes."""
-    if not isinstance(array, jax.Array):
-        return array
-    if isinstance(array, jax.core.Tracer):
-        return None
-    here = array.is_fully_addressable or array.is_fully_replicated
-    return np.asarray(jax.device_get(array)) if here else None
-
-
-def _check_range(tokens: Array, segment_ids: Ids | None, num_bags: int, size: int) -> None:
-    if (values := _known(tokens)) is None:
-        return
-    stray = (values < 0) | (values >= size)
+def _check_range(tokens: Array, segment_ids: Ids | None, bags: jaxops.Segments, size: int) -> bool:
+    """Raises for a token beyond the table. Returns whether the tokens were known."""
+    if (values := known(tokens)) is None:
+        return False
+    stray = values >= size
     if stray.any() and segment_ids is not None:
         given = segment_ids.ids if isinstance(segment_ids, jaxops.Segments) else segment_ids
-        if (ids := _known(as_array(_OP, "segment_ids", given))) is not None:
-            stray &= (ids >= 0) & (ids < num_bags)
+        if (ids := known(read_array(_OP, "segment_ids", given))) is not None:
+            stray &= (ids >= 0) & (ids < bags.num_segments)
     if stray.any():
         position = np.argwhere(stray)[0].tolist()
         raise ValueError(
             f"{_OP}: tokens{position}={values[tuple(position)]} is outside the table of "
             f"num_embeddings={size} rows. Pass tokens from 0 to {size - 1}, and mark padding with "
-            "padding_idx or a segment id of -1."
+            "a negative token, padding_idx or a segment id of -1."
         )
+    return True
 
 
 def _as_weights(weights: ArrayLike, shape: tuple[int, ...], mode: str) -> Array:

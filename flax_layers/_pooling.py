@@ -16,6 +16,7 @@ from flax_layers._arguments import (
     as_int,
     as_rows,
     as_segments,
+    read_array,
     unsharded,
 )
 from flax_layers._dtypes import common_dtype, working_dtype
@@ -70,7 +71,7 @@ def segment_reduce(
     """Applies one reduction, or several joined on the last axis, with empty segments 0."""
     count = layer.num_segments if num_segments is None else num_segments
     segments = as_segments("SegmentReduce", segment_ids, count)
-    rows = as_array("SegmentReduce", "x", x)
+    rows = read_array("SegmentReduce", "x", x)
 
     def apply(name: str, rows: ArrayLike) -> jax.Array:
         fill = {"fill_value": 0} if name in ("max", "min") else {}

@@ -37,14 +37,19 @@ def reduce_rectangle(
         if mode == "sum":
             out = (rows if weights is None else rows * shares).sum(1, dtype)
         else:
-            total = shares.sum(1)
-            counts = (total != 0)[:, None]
-            products = jnp.where(counts, rows, zero) * jnp.where(counts, shares, zero)
-            out = products.sum(1) / jnp.where(total != 0, total, one)
+            # As in `gather_reduce`, a constant brings the divisor to 1 before it is squared.
+            total = jax.lax.stop_gradient(shares.sum(1, keepdims=True))
+            shares = jnp.where(total != 0, shares / jnp.where(total != 0, total, one), zero)
+            products = jnp.where(total != 0, rows, zero) * shares
+            out = products.sum(1) / jnp.where(total[:, 0] != 0, shares.sum(1), one)
 
+    return laid_out(out, options)
+
+
+def laid_out(out: jax.Array, options: Options) -> jax.Array:
+    """Shards a row for each bag as the segment ops do, by looking each one up."""
     if options["out_sharding"] is None and not any(jax.typeof(out).sharding.spec):
         return out
-    # Looking each bag up lays the result out as the segment ops do.
     return jaxops.segment_broadcast(out, jnp.arange(out.shape[0]), **options)
 
 

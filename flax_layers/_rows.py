@@ -72,9 +72,11 @@ def segment_dense(
         segments = as_segments("SegmentDense", segment_ids, kernel.shape[0])
     rows = as_rows("SegmentDense", x, segments, "in_features", kernel.shape[1])
     dtype = common_dtype(rows, kernel) if dtype is None else dtype
+    if common_dtype(kernel, dtype) != dtype:  # the op widens only the kernels that it reads
+        kernel = kernel.astype(dtype)
     with renaming("segment_matmul:", "SegmentDense:"):
         out = jaxops.segment_matmul(
-            jnp.asarray(rows, dtype), kernel.astype(dtype), segments, precision=precision, **options
+            jnp.asarray(rows, dtype), kernel, segments, precision=precision, **options
         )
     if bias is None:
         return out

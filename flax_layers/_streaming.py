@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers._arguments import renaming
+from flax_layers._arguments import read_array, renaming
 
 
 class Stream(Protocol):
@@ -20,6 +20,7 @@ class Stream(Protocol):
 
 def new_cache(layer: Stream, frame: ArrayLike) -> jax.Array:
     """Returns the zeros with which a stream of such frames starts."""
+    _check_rank(layer, frame)
     return jaxops.init_shift_cache(
         frame, layer.shift_ratio, data_format=layer.data_format, convention=layer.convention
     )
@@ -34,6 +35,7 @@ def step(
     restart: str,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the shifted frame and the next cache. `restart` says how to get a cache that fits."""
+    _check_rank(layer, frame)
     with renaming("Make it with init_shift_cache from a frame like this one.", restart):
         out, fold = jaxops.temporal_shift_step(
             frame, cache, data_format=layer.data_format, reset=reset, active=active
@@ -49,6 +51,21 @@ def step(
             f"frame of shape {out.shape}, so it was made with other settings. {restart}"
         )
     return out, fold
+
+
+def _check_rank(layer: Stream, frame: ArrayLike) -> None:
+    """A named layout has no time axis, so a chunk of frames would pass for one frame."""
+    shape = read_array("StreamingTemporalShift", "frame", frame).shape
+    name = str(layer.data_format).lower()
+    if name in ("channels_first", "channels_last") and len(shape) > 2 and len(shape) != 4:
+        chunk, one = ("NTC", "NLC") if len(shape) == 3 else ("NTHWC", "NDHWC")
+        if name == "channels_first":
+            chunk, one = (f"NC{letters[1:-1]}" for letters in (chunk, one))
+        raise ValueError(
+            f'StreamingTemporalShift: data_format="{layer.data_format}" takes frames of rank 2 or '
+            f"4, and shape {shape} could be a frame or a chunk of frames. Pass a layout in "
+            f'letters, such as "{chunk}" for a chunk or "{one}" for one frame.'
+        )
 
 
 @functools.lru_cache(maxsize=256)

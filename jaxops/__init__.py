@@ -1,9 +1,9 @@
 """Channel shuffle, temporal shift and segment ops for JAX."""
 
-import sys as _sys
-
+from jaxops import _pickles
 from jaxops._backends import available_implementations, plain_jax
 from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
+from jaxops._segment.dense import segment_from_dense, segment_to_dense
 from jaxops._segment.gather import gather_reduce
 from jaxops._segment.moments import (
     segment_count,
@@ -12,17 +12,12 @@ from jaxops._segment.moments import (
     segment_std,
     segment_var,
 )
-from jaxops._segment.order import segment_median, segment_quantile, segment_rank, segment_top_k
-from jaxops._segment.places import (
-    segment_first,
-    segment_from_dense,
-    segment_last,
-    segment_positions,
-    segment_to_dense,
-)
+from jaxops._segment.order import segment_rank, segment_top_k
+from jaxops._segment.places import segment_first, segment_last, segment_positions
 from jaxops._segment.pool import segment_pool
 from jaxops._segment.positions import segment_argmax, segment_argmin
 from jaxops._segment.products import gather_dot, segment_matmul
+from jaxops._segment.quantile import segment_median, segment_quantile
 from jaxops._segment.rows import segment_broadcast, segment_cumsum
 from jaxops._segment.segments import Segments
 from jaxops._segment.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
@@ -73,6 +68,8 @@ __all__ = [
     "temporal_shift_step",
 ]
 
-# Saved pickles name the vision ops by these modules.
-for _name in ("shuffle", "shift", "stream"):
-    _sys.modules[f"jaxops._{_name}"] = _sys.modules[f"jaxops._vision.{_name}"]
+# A pickle names its object's module, so that must be the public one.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+_pickles.register_released_names(globals())

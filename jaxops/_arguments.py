@@ -1,47 +1,68 @@
 """Checks of the kinds of argument that every op takes. `op` is the name that starts a message."""
 
-import inspect
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _Choice = TypeVar("_Choice", bound=str)
 
 
 def as_array(op: str, name: str, value: Any) -> Any:
+    """`read_array` for values that JAX computes with, which must reach it unchanged."""
+    array = read_array(op, name, value)
+    check_fits(op, name, array)
+    return array
+
+
+def read_array(op: str, name: str, value: Any) -> Any:
     """Returns a JAX array as it is, and anything else as a numeric NumPy array."""
     if isinstance(value, jax.Array):
         return value
     if hasattr(value, "__jax_array__"):  # such as an nnx.Param
-        return as_array(op, name, value.__jax_array__())
+        return read_array(op, name, value.__jax_array__())
     parts = _arrays_in(value)
     if any(map(np.ma.is_masked, parts)):
         raise ValueError(
             f"{op}: {name} is a NumPy masked array with masked entries, whose mask would be lost. "
             "Replace them with .filled(value), or give their rows the segment id -1."
         )
-    if any(isinstance(part, jax.Array) for part in parts):
-        _warn(
-            f"{op}: {name} is a {type(value).__name__} of JAX arrays, which is stacked into one. "
-            "To treat each on its own, use jax.tree.map. To stack them, pass jnp.stack of them."
-        )
-    try:
-        if any(isinstance(part, jax.core.Tracer) for part in parts):
-            return jnp.asarray(value)
-        array = np.asarray(value)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    if array.dtype.kind in "OSUMm" or array.dtype.names:
+    if any(isinstance(part, jax.Array) or hasattr(part, "__jax_array__") for part in parts):
         raise TypeError(
-            f"{op}: {name} must be a JAX or NumPy array of numbers, got {value!r:.80}. "
-            "Convert it with jnp.asarray."
+            f"{op}: {name} is a {type(value).__name__} of JAX arrays. To treat each on its own, "
+            "use jax.tree.map. To make one array of them, use jnp.stack."
+        )
+    is_pytree = not all(map(jax.tree_util.all_leaves, ([p] for p in parts if p is not None)))
+    try:
+        array = np.asarray(None if is_pytree else value)
+    except (TypeError, ValueError):  # such as NumPy arrays of unequal shapes
+        array, is_pytree = np.asarray(None), any(isinstance(p, np.ndarray) for p in parts)
+    if array.dtype.kind in "OSUMm" or array.dtype.names:
+        fix = "Convert it with jnp.asarray."
+        if is_pytree:
+            fix = "To treat each array of a pytree, use jax.tree.map."
+        raise TypeError(
+            f"{op}: {name} must be a JAX or NumPy array of numbers, got {value!r:.80}. {fix}"
         )
     return array
+
+
+def fits_jax(array: Any) -> bool:
+    """Whether an array survives conversion. Without `jax_enable_x64`, integers keep 32 bits."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:
+        return True
+    held = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    return held.dtype == array.dtype or (held.min <= array.min() and array.max() <= held.max)
+
+
+def check_fits(op: str, name: str, array: Any) -> None:
+    if not fits_jax(array):
+        raise ValueError(
+            f"{op}: {name} holds integers of dtype {array.dtype} that do not fit 32 bits, to "
+            "which JAX would cut them. Enable jax_enable_x64, or subtract an offset first."
+        )
 
 
 def as_int(op: str, name: str, value: Any, minimum: int | None = None) -> int:
@@ -83,11 +104,3 @@ def _arrays_in(value: object) -> list[object]:
     if set(map(type, value)) <= {bool, int, float}:
         return []
     return [part for item in value for part in _arrays_in(item)]
-
-
-def _warn(message: str) -> None:
-    """Points the warning at the first caller outside jaxops."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("jaxops.", "flax_layers.")):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)

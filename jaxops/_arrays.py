@@ -78,6 +78,17 @@ def share(y: jax.Array, divisor: jax.Array | None) -> jax.Array:
     return y.astype(wide) / expand(jnp.maximum(divisor, 1).astype(wide), y.ndim)
 
 
+def exact_divmod(
+    wrapped: jax.Array, divisor: jax.Array, guess: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of a dividend that has wrapped around in its signed dtype, given a close quotient.
+
+    What the guess leaves of the dividend is small, so it comes out right in wrapping arithmetic.
+    """
+    left = wrapped - guess.astype(wrapped.dtype) * divisor
+    return guess + (left // divisor).astype(guess.dtype), left % divisor
+
+
 def pin(array: jax.Array) -> jax.Array:
     """Makes every reader of the result see the same, rounded, numbers.
 

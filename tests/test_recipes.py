@@ -2,10 +2,12 @@
 
 import types
 
+import chex
 import jax
 import numpy as np
 import pytest
 
+import jaxops
 from tests.segment import reference
 from tests.test_docs import RECIPES, run_blocks
 
@@ -43,6 +45,21 @@ def test_gat_v2_holds_no_row_per_edge(page, quick_compiles):
     assert memory.temp_size_in_bytes < index.size * table[0].nbytes / 8
 
 
+def test_padding_edges_reach_no_value_and_no_gradient(page):
+    q, k, v = (np.float32([*a[:4], np.nan * a[0]]) for a in (page.q, page.k, page.v))
+    padded = np.append(SOURCES, [-1, -1, 2]), np.append(TARGETS, [-1, 0, 5])
+    for layer, third in ((page.attend, v), (page.gat_v2, k[0])):
+        both = jax.jit(jax.value_and_grad(lambda *a, f=layer: f(*a)[:4].sum(), (0, 1, 2)))
+        clean = both(*np.nan_to_num((q, k)), np.nan_to_num(third), SOURCES, TARGETS)
+        chex.assert_trees_all_close(both(q, k, third, *padded), clean, atol=1e-5)
+
+
+def test_top_k_pooling_keeps_exactly_its_share(page):
+    graphs, scores = jaxops.Segments.from_lengths([25, 26, 1]), np.arange(52.0)
+    _, kept, *_ = page.top_k_pool(np.ones((52, 1)), scores, graphs, SOURCES, TARGETS, 0.6)
+    assert jaxops.segment_count(kept).tolist() == [15, 16, 1]
+
+
 def test_top_k_pooling(page):
     x, graphs, _, targets = page.pooled
     assert graphs.ids.tolist() == [0, -1, 0, 1]
@@ -78,6 +95,13 @@ def test_embedding_update(page):
     expected = np.ones((1000, 2))
     expected[7], expected[500] = 1 - 0.1 * 6 * 2, 1 - 0.1 * 6
     np.testing.assert_allclose(page.table, expected, atol=1e-6)
+
+
+def test_embedding_update_converts_no_whole_table(page):
+    table = jax.ShapeDtypeStruct((10**6, 64), jax.numpy.bfloat16)
+    tokens, bags = np.zeros(20_000, np.int32), jaxops.Segments.from_lengths([20] * 1000)
+    step = page.train_step.lower(table, tokens, bags, np.zeros((1000, 64), table.dtype)).compile()
+    assert step.memory_analysis().temp_size_in_bytes < table.size / 2
 
 
 def test_equinox(page):

@@ -13,7 +13,8 @@ from flax_layers.linen._base import SegmentLayer
 class EmbeddingBag(SegmentLayer):
     """Looks tokens up and reduces each bag of them, as `torch.nn.EmbeddingBag` does.
 
-    It never holds a row for each token. An empty bag gives zeros.
+    It never holds a row for each token. An empty bag gives zeros. A negative token is padding.
+    One beyond the table raises or, if it is traced, makes its bag NaN.
 
     Examples:
         >>> table = {"params": {"embedding": jnp.array([[9.0], [1.0], [3.0]])}}

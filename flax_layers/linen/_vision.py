@@ -6,7 +6,8 @@ from jax.typing import ArrayLike
 
 import jaxops
 from flax_layers import _streaming
-from flax_layers._arguments import Ids
+from flax_layers._arguments import Ids, read_array
+from jaxops._segment.indices import known
 
 
 class ChannelShuffle(nn.Module):
@@ -113,7 +114,7 @@ class TemporalShift(nn.Module):
 class StreamingTemporalShift(nn.Module):
     """`TemporalShift(causal=True)` by frames or chunks. Its state is the `"cache"` collection.
 
-    `init` leaves zeros. Each `apply` advances the cache, and starts from zeros if it is given none.
+    `init` leaves zeros. Each `apply` advances the cache. It needs one, unless `reset=True`.
 
     Examples:
         >>> layer, frame = StreamingTemporalShift(), jnp.array([[10, 11, 12, 13]])
@@ -143,9 +144,26 @@ class StreamingTemporalShift(nn.Module):
                 'StreamingTemporalShift: the "cache" collection is immutable, so the stream cannot '
                 'advance. Call apply(..., mutable=["cache"]) and pass on the cache that it returns.'
             )
-        fold = self.variable("cache", "fold", _streaming.new_cache, self, frame)
-        restart = "Pass the cache of this layer's init, or none to start a new stream."
+        if self.is_initializing() and self.has_variable("cache", "fold"):
+            raise ValueError(
+                "StreamingTemporalShift: init called this layer twice, but it holds one cache. "
+                "Give each place in the model a layer of its own. In a loop over frames, call it "
+                "only once during init."
+            )
+        fold = self.variable("cache", "fold", self._new_cache, frame, reset)
+        restart = "Pass the cache of this layer's init, or none and reset=True to start a stream."
         out, advanced = _streaming.step(self, frame, fold.value, reset, active, restart)
         if not self.is_initializing():
             fold.value = advanced
         return out
+
+    @nn.nowrap
+    def _new_cache(self, frame: ArrayLike, reset: ArrayLike | None) -> jax.Array:
+        op, cache = "StreamingTemporalShift", _streaming.new_cache(self, frame)
+        flags = None if reset is None else known(read_array(op, "reset", reset))
+        if not self.is_initializing() and (flags is None or not flags.all()):
+            raise ValueError(
+                f'{op}: there is no "cache" collection, so the frame before this one is lost. Pass '
+                "on the cache from init or from the last apply, or reset=True to start a stream."
+            )
+        return cache

@@ -16,6 +16,7 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
 
     A copy of the model is traced to find each layer's input, so nothing is computed, and nothing
     changes but the caches, which become zeros. Any array may be a `jax.ShapeDtypeStruct`.
+    It raises if the call reaches no streaming layer, or one of them twice.
 
     Examples:
         >>> from flax import nnx
@@ -35,11 +36,19 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
     reported: dict[int, Any] = {}
+    # A transformation calls a copy of its own, so a `cond` may use one layer in both branches.
+    called: list[StreamingTemporalShift] = []
+    repeated: set[int] = set()
 
     def keep(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
+        if layer.fold is not None:
+            repeated.add(number)
         layer.fold = nnx.Cache(cache)
 
     def report(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
+        if any(layer is other for other in called):
+            repeated.add(number)
+        called.append(layer)
         reported[number] = jax.typeof(cache)
 
     def call(
@@ -59,6 +68,17 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
     except (TypeError, ValueError):  # But nothing may be added to a loop's carry, or in a cond.
         jax.eval_shape(functools.partial(call, report), state, shapes)
         folds = reported
+    if repeated:
+        raise ValueError(
+            f"init_caches: the model calls the streaming layer {_path(model, min(repeated))} "
+            "twice, but it holds one cache. Give each place in the model a layer of its own. If "
+            "the calls are a loop over frames, call that layer's init_cache instead."
+        )
+    if all(fold is None for fold in folds.values()):
+        raise ValueError(
+            f"init_caches: this call of {type(model).__name__} reaches no StreamingTemporalShift, "
+            "so nothing would stream. Put one in the place of each TemporalShift(causal=True)."
+        )
     for number, layer in enumerate(_streaming_layers(model)):
         if (fold := folds.get(number)) is not None:
             # With no mesh set there are no devices to place it on, and the first step will.
@@ -68,3 +88,9 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
 
 def _streaming_layers(model: nnx.Module) -> list[StreamingTemporalShift]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, StreamingTemporalShift)]
+
+
+def _path(model: nnx.Module, number: int) -> str:
+    layer = _streaming_layers(model)[number]
+    path = next(path for path, node in nnx.iter_graph(model) if node is layer)
+    return ".".join(map(str, ("model", *path)))

@@ -123,7 +123,7 @@ class StreamingTemporalShift(nnx.Module):
         ([[0, 11, 12, 13]], [[10, 21, 22, 23]])
     """
 
-    # Set only in the copy of a model that `init_caches` traces, where it is given the first cache.
+    # Set only in the copy of a model that `init_caches` traces, where it is told of each call.
     _on_start: Callable[["StreamingTemporalShift", jax.Array], None] | None = None
 
     def __init__(
@@ -155,7 +155,7 @@ class StreamingTemporalShift(nnx.Module):
         self, frame: ArrayLike, reset: ArrayLike | None = None, active: ArrayLike | None = None
     ) -> jax.Array:
         """Shifts a frame or chunk. `reset` starts a new clip; a row that is not `active` waits."""
-        if self.fold is None and self._on_start:
+        if self._on_start:
             self._on_start(self, _streaming.new_cache(self, frame))
             return jnp.asarray(frame)
         if self.fold is None:

@@ -15,7 +15,6 @@ from jaxops._kernels import Contract, Kernel, Matmul, Results, Run
 _WIDE = 16
 _INDICES = ("ids", "sources", "places")
 _WEIGHTS = ("weights", "gate_weights")
-_SOURCE_TABLES = ("x", "gate_x")
 
 
 def batch(
@@ -35,10 +34,9 @@ def batch(
         results = run(kernel.replace(**moved).batched(position, size))
         return results, [position if r.ndim > position else None for r in results]
 
-    shares_table = (
-        "sources" in arrays and "x" in arrays and mapped.keys().isdisjoint(_SOURCE_TABLES)
-    )
-    sizes = {name: 1 if shares_table and name in _SOURCE_TABLES else size for name in arrays}
+    # A table that an index reads is shared by the batch, and not copied for each entry.
+    tables = ("y", "gate_best", "gate_edge", *(("x", "gate_x") if "sources" in arrays else ()))
+    sizes = {name: 1 if name in tables and name not in mapped else size for name in arrays}
     moved = {name: bdim_at_front(a, mapped.get(name), sizes[name]) for name, a in arrays.items()}
     results = run(kernel.replace(**moved).batched(0, size))
     return results, [0] * len(results)

@@ -16,7 +16,7 @@ from jaxops._arrays import in_range, is_symbolic, where
 from jaxops._backends import compositions
 from jaxops._backends.target import Target
 from jaxops._backends.xla import tuning
-from jaxops._backends.xla.indexing import positions, scatter, take
+from jaxops._backends.xla.indexing import carried, positions, scatter, take
 from jaxops._kernels import Count, Cumsum, Kernel, Matmul, Results, Run, total
 
 
@@ -68,12 +68,19 @@ def _in_blocks(k: Matmul, run: Run, target: Target) -> jax.Array:
         products = k.product(*(where(is_filled, side, 0) for side in sides))
         if target.deterministic:
             return out + run(total(owners, k.segments, products))[0]
+        if is_symbolic(blocks) or blocks > tuning.LONGEST_BLOCK:
+            # A hub has so many blocks that adding them in turn would drift. So those of a step,
+            # which are neighbours, are first added into the place of the last.
+            is_last = (owners != jnp.roll(owners, -1)) | (positions(owners) == group - 1)
+            last = lax.cummin(where(is_last, positions(owners), group), reverse=True)
+            (products,) = run(total(last, group, products))
+            owners = where(is_last, owners, -1)
         return scatter("sum", out, owners, products)
 
     if k.matrices is None:
         out = jnp.zeros(k.shape, k.wide)
-    else:  # XLA's CPU code would convert a whole array of half precision in every step
-        out = jnp.zeros((rows, k.shape[1]), np.uint16 if k.dtype.itemsize == 2 else k.dtype)
+    else:
+        out = jnp.zeros((rows, k.shape[1]), carried(k.dtype))
     # Only a CPU learns how many steps are needed without anybody waiting.
     is_free = target.on_cpu and target.devices == 1
     out = lax.fori_loop(0, -(-used // group) if is_free else steps, step, out)

@@ -21,6 +21,7 @@ from jaxops._kernels import (
     broadcast,
     extreme,
     total,
+    unit_for,
 )
 
 
@@ -69,14 +70,18 @@ def spread(k: Spread, run: Run) -> Results:
     (peak,) = run(extreme("max", k.ids, k.segments, k.x))
     (counts,) = run(Count(ids=k.ids, segments=k.segments))
     peak = where(expand(counts > 0, peak.ndim), peak.astype(k.results()[0].dtype), 0)
-    centre = peak + k.mean(run, k.less(run, peak))
+    offset = k.mean(run, k.less(run, peak))
+    centre = peak + offset
     deviations = k.less(run, centre)
-    (sums,) = run(total(k.ids, k.segments, deviations))
+    rest = share(run(total(k.ids, k.segments, deviations))[0], counts)
+    # No row deviates by more than `offset` times the number of rows.
+    unit = unit_for(-offset)
+    deviations *= run(broadcast(k.ids, 1 / unit).replace(inline=True))[0]
     (squares,) = run(total(k.ids, k.segments, deviations * deviations))
-    rest = share(sums, counts)
-    squares -= sums * rest
-    variance = k.per_freedom(where(squares < 0, 0, squares), counts)
-    return [variance, centre, rest, counts][: len(k.results())]
+    squares -= (rest / unit) ** 2 * expand(counts.astype(rest.dtype), rest.ndim)
+    scaled = k.per_freedom(where(squares < 0, 0, squares), counts)
+    result = jnp.sqrt(scaled) * unit if k.root else scaled * unit * unit
+    return [result, centre, rest, counts][: len(k.results())]
 
 
 def _for_each_row(reduction: Kernel, run: Run) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxops._kernels.order import Ordering, Rank, Select, Top
 from jaxops._kernels.product import Product
 from jaxops._kernels.softmax import Softmax
 from jaxops._kernels.softmax_jacobian import SoftmaxJacobian
-from jaxops._kernels.spread import Spread
+from jaxops._kernels.spread import Spread, unit_for
 
 KERNELS = (
     Contract,
@@ -57,4 +57,5 @@ __all__ = [
     "broadcast",
     "extreme",
     "total",
+    "unit_for",
 ]

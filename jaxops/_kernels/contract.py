@@ -4,6 +4,7 @@ import abc
 from typing import Literal, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import accumulator, in_range, promoted, share
@@ -25,8 +26,8 @@ class Contract(Form):
     """The form that sums `gate[e] * weights[e] * x[sources[e]] * y[ids[e]]` over the edges e.
 
     Output `y` is a segment sum, `x` a broadcast or a sum onto the sources, and `weights` a dot
-    product per edge. An edge whose source is out of range takes no part. With `sources`, the tables
-    that they index may have size 1 on a batch axis, so that a shared one is not copied.
+    product per edge. An edge whose source is out of range takes no part. A table that `ids` or
+    `sources` index may have size 1 on a batch axis, so that a shared one is not copied.
 
     The gate opens, feature by feature, for the edges that won a max or min: the one whose number is
     `gate_edge`, or those whose `gate_weights * gate_x` is NaN or equals `gate_best`.
@@ -67,6 +68,24 @@ class Contract(Form):
     @property
     def is_gated(self) -> bool:
         return self.gate_best is not None or self.gate_edge is not None
+
+    def tables(self, index: str) -> dict[str, jax.Array]:
+        """The operands whose rows `"ids"` or `"sources"` name."""
+        names = ("y", "gate_best", "gate_edge") if index == "ids" else ("x", "gate_x")
+        given = self.operands()
+        return {name: given[name] for name in names if name in given and index in given}
+
+    def writes_by(self, index: str) -> bool:
+        """Whether the result is a table whose rows that index names."""
+        return self.onto_table and (self.output == "y") == (index == "ids")
+
+    def table_rows(self, index: str) -> tuple[int, ...]:
+        """The batch axes and the rows that every table of that index can be broadcast to."""
+        shapes = [table.shape for table in self.tables(index).values()]
+        shapes += [self.shape] * self.writes_by(index)
+        if index == "ids" and self.gate_edge is not None:  # each entry numbers its own edges
+            shapes.append((*self.ids.shape[:-1], self.segments))
+        return jnp.broadcast_shapes(*(shape[: self.axis + 1] for shape in shapes))
 
     def real(self) -> jax.Array:
         """True for the edges that take part."""

@@ -32,6 +32,15 @@ class Matmul(Form):
         """The shape of one matrix."""
         return (self.shape if self.matrices is None else self.matrices.shape)[1:]
 
+    def tables(self, index: str) -> dict[str, jax.Array]:
+        return {"matrices": self.matrices} if index == "ids" and self.matrices is not None else {}
+
+    def writes_by(self, index: str) -> bool:
+        return index == "ids" and self.matrices is None
+
+    def table_rows(self, index: str) -> tuple[int, ...]:
+        return (self.segments,)
+
     def flaw(self) -> str | None:
         given = self.operands().keys() - {"ids"}
         if given != set(self.FACTORS) - {self.output}:

@@ -16,6 +16,7 @@ from jaxops._kernels.mean import Mean
 class Spread(Kernel):
     """Each segment's squared deviations over its rows less `ddof`, or 0 if none are left.
 
+    `root` takes the square root, which is right even where the variance leaves the dtype's range.
     `with_mean` adds the mean as two parts, and the number of rows. The parts are a number near the
     mean, the centre, and the rest of the way. Equal rows deviate by exactly 0, and neither a common
     offset nor a far row costs digits. An empty segment gives zeros.
@@ -23,6 +24,7 @@ class Spread(Kernel):
 
     x: jax.Array  # (rows, *features), floating-point
     ddof: int = parameter(default=0)
+    root: bool = parameter(default=False)
     with_mean: bool = parameter(default=False)
 
     def flaw(self) -> str | None:
@@ -51,18 +53,39 @@ class Spread(Kernel):
         fill = Fill.of(0, dtype)
         return run(Mean(ids=self.ids, segments=self.segments, x=rows, dtype=dtype, fill=fill))[0]
 
-    def centred(self, run: Run) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The rows less their segments' means, the variances and the numbers of rows."""
-        variance, centre, rest, counts = run(self.replace(with_mean=True))
-        return _deviations(run, self, centre, rest), variance, counts
+    def standardised(self, run: Run) -> tuple[jax.Array, ...]:
+        """The rows less their segments' means, the standard deviations and the numbers of rows."""
+        std, centre, rest, counts = run(self.replace(root=True, with_mean=True))
+        return _deviations(run, self, centre, rest), jax.lax.stop_gradient(std), counts
+
+    def covariance(
+        self, run: Run, deviations: jax.Array, moved: jax.Array, divisor: jax.Array
+    ) -> jax.Array:
+        """Each segment's sum of `deviations * moved`, over its entry of the table `divisor`."""
+        # Dividing the rows, and not the sums, leaves one array for the backward pass to keep.
+        (divisor,) = run(broadcast(self.ids, divisor).replace(inline=True))
+        slopes = where(divisor <= 0, 0, deviations / where(divisor <= 0, 1, divisor))
+        sums = total(self.ids, self.segments, slopes * moved.astype(slopes.dtype))
+        return run(sums.replace(inline=True))[0]
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
-        _, centre, rest, counts = results = run(self.replace(with_mean=True))
-        # Dividing the rows, and not the table, leaves one array for the backward pass to keep.
-        (counts,) = run(broadcast(self.ids, counts).replace(inline=True))
-        slopes = self.per_freedom(2 * _deviations(run, self, centre, rest), counts)
-        moved = total(self.ids, self.segments, slopes * tangents["x"].astype(centre.dtype))
-        return results[: len(self.results())], run(moved.replace(inline=True))[0]
+        """With d = x - mean, dvar = 2 sum(d dx) / (rows - ddof), and dstd = dvar / (2 std)."""
+        spread, centre, rest, counts = results = run(self.replace(with_mean=True))
+        freedom = expand((counts - np.int32(self.ddof)).astype(spread.dtype), spread.ndim)
+        deviations = _deviations(run, self, centre, rest)
+        if self.root:
+            tangent = self.covariance(run, deviations, tangents["x"], spread) / freedom.clip(1)
+        else:
+            tangent = self.covariance(run, deviations, tangents["x"], freedom / 2)
+        return results[: len(self.results())], tangent
+
+
+def unit_for(size: jax.Array) -> jax.Array:
+    """What to divide numbers of this size by, so that their squares stay in range: mostly 1."""
+    bound = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
+    is_extreme = (size > bound) | ((size > 0) & (size < 1 / bound))
+    # XLA may divide by multiplying with the reciprocal, which must not be subnormal.
+    return where(is_extreme, size.clip(bound**-3, bound**3), 1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,7 +1,5 @@
 """Replacements for the four functions of `jax.ops`."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ from jaxops._segment.dtypes import sum_type, widen
 from jaxops._segment.meshes import Sharding
 from jaxops._segment.plan import Plan
 from jaxops._segment.reduction import run_reduction
+from jaxops._segment.segments import Segments
 
 Mode = GatherScatterMode | str | None
 
@@ -210,7 +209,7 @@ def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
     if mode is None or as_choice(op, "mode", mode, modes) != "clip":
         return call
     ids = jnp.clip(call.segments.ids, 0, jnp.int32(size) - 1)
-    return call._replace(segments=dataclasses.replace(call.segments, ids=ids))
+    return call._replace(segments=Segments(ids, size))
 
 
 def _bucketed_sum(plan: Plan, x: jax.Array, ids: jax.Array, *, bucket_size: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """Takes a public call to the canonical form: one row per id, along axis 0, inside a `jit`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -10,12 +11,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice, as_int
-from jaxops._arrays import keeping_64_bits
+from jaxops._arguments import as_choice, as_int, check_fits, fits_jax, read_array
+from jaxops._arrays import is_symbolic, keeping_64_bits
 from jaxops._autodiff import vary_together
 from jaxops._backends import Implementation, Runner, in_plain_jax
 from jaxops._segment import meshes
-from jaxops._segment.indices import fits_jax, known
+from jaxops._segment.indices import as_slots, known
 from jaxops._segment.meshes import Sharding
 from jaxops._segment.plan import Plan
 from jaxops._segment.segments import Segments, as_segments
@@ -52,6 +53,24 @@ class Call(NamedTuple):
         """The data's dtype once JAX holds it."""
         return jax.typeof(self.data).dtype
 
+    def slots(self, name: str, value: object) -> int:
+        """Checks the argument that gives each segment's number of entries in the result."""
+        count = as_slots(self.op, name, value, self.plan.size)
+        size = count * self.plan.size * self.width
+        if not is_symbolic(size, self.data.size) and size >= max(10**9, 1000 * self.data.size):
+            raise ValueError(
+                f"{self.op}: {name}={count} for each of {self.plan.size} segments asks for {size} "
+                f"values from only {self.data.size}. A result of 10^9 values or more may be at "
+                f"most 1,000 times as large as the data. Pass a smaller {name}."
+            )
+        return count
+
+    @property
+    def width(self) -> int:
+        """How many values the data has for each id."""
+        shape = self.data.shape
+        return math.prod(shape[: self.axis] + shape[self.axis + self.segments.ids.ndim :])
+
     def run(
         self,
         body: Callable[..., _Result],
@@ -72,6 +91,12 @@ class Call(NamedTuple):
                 f"{self.op}: out_sharding={self.out_sharding} is unreduced, but the devices' parts "
                 "of this result do not add up to it. That takes a sum with 0 in empty segments. "
                 "Pass a sharding without unreduced axes."
+            )
+        values = self.plan.size * self.width
+        if shapes.endswith(("segments", "stack")) and not is_symbolic(values) and values > 2**48:
+            raise ValueError(
+                f"{self.op}: num_segments={self.plan.size} asks for {values} values, above the "
+                "limit of 2^48. Pass fewer segments."
             )
         plan = self.plan._replace(run=self.plan.run.on(self.segments.ids))
         form = _Form(
@@ -99,7 +124,7 @@ def check_call(
     `rows` says whether the ids label axes of the data, which may then also be a scalar or one row
     for all of them, or whether its rows are something else.
     """
-    array = as_array(op, name, data)
+    array = read_array(op, name, data)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
         raise TypeError(f"{op}: {name} has dtype {array.dtype}. Pass numbers or booleans.")
     segments = as_segments(op, segment_ids, num_segments)
@@ -113,15 +138,11 @@ def check_call(
     ):
         raise ValueError(
             f"{op}: segment_ids of shape {shape} do not match {name} of shape {array.shape} from "
-            f"axis {start} on. Pass one id per row, or the axis that the ids label."
+            f"axis {start} on. {_mismatch_fix(shape, array.shape, start)}"
         )
-    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and not fits_jax(array):
+    if not fits_jax(array):  # which does not matter in padding
         mask = known(segments.mask) if labelled == shape and rows != "unrelated" else None
-        if mask is None or not fits_jax(array[(slice(None),) * start + (mask,)]):
-            raise ValueError(
-                f"{op}: {name} holds integers of dtype {array.dtype} that do not fit 32 bits, to "
-                "which JAX would cut them. Enable jax_enable_x64, or subtract an offset first."
-            )
+        check_fits(op, name, array if mask is None else array[(slice(None),) * start + (mask,)])
     if not isinstance(out_sharding, Sharding):
         raise TypeError(
             f"{op}: out_sharding={out_sharding!r} is not a sharding. "
@@ -135,9 +156,17 @@ def check_call(
         as_flag(op, "deterministic", deterministic),
         in_order=segments.in_order or hinted,
         plain=in_plain_jax(),
-        surely_in_order=segments.in_order and bool(deterministic),  # all it does is spare a sort
+        surely_in_order=segments.in_order,
     ).only_for(segments.ids)
     return Call(Plan(run, segments.num_segments), array, segments, start, out_sharding)
+
+
+def _mismatch_fix(ids: tuple[int, ...], data: tuple[int, ...], axis: int) -> str:
+    if axis and ids == data[: axis + 1]:
+        return "For ids that differ along the axes before it, map the op over those with jax.vmap."
+    if ids == (data[axis], 1):
+        return "For a column of ids, pass segment_ids.ravel()."
+    return "Pass one id per row, or the axis that the ids label."
 
 
 def as_axis(op: str, name: str, data: Any, axis: object) -> int:

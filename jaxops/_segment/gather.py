@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice
-from jaxops._segment.call import Ids, check_call
+from jaxops._segment.call import Ids, check_call, table_size
 from jaxops._segment.dtypes import float_type, product_type, sum_type
 from jaxops._segment.indices import as_indices, as_size, narrow
 from jaxops._segment.meshes import Sharding
@@ -18,7 +18,7 @@ _OP = "gather_reduce"
 
 def gather_reduce(
     x: ArrayLike,
-    sources: ArrayLike,
+    sources: Ids,
     segment_ids: Ids,
     num_segments: int | None = None,
     *,
@@ -38,8 +38,8 @@ def gather_reduce(
 
     Args:
         x: the table, of shape `(nodes, *features)`.
-        sources: the row of `x` that each edge reads. An edge whose source is out of range is
-            padding.
+        sources: the row of `x` that each edge reads, or `Segments`. An edge whose source is out of
+            range is padding.
         segment_ids: each edge's segment, in any order, or `Segments`. Sorted ids are faster.
         num_segments: required, unless `Segments` carries it.
         reduce: `"sum"`, `"mean"` (over the number of edges), `"weighted_mean"` (over the total of
@@ -79,9 +79,9 @@ def gather_reduce(
         name="x",
         rows="unrelated",
     )
-    nodes, *features = call.data.shape
+    nodes, features = table_size(_OP, "x", call.data, 0, sources), call.data.shape[1:]
     edges = call.segments.ids.shape
-    index = as_indices(_OP, "sources", sources)
+    index = as_indices(_OP, "sources", sources.ids if isinstance(sources, Segments) else sources)
     if index.shape != edges:
         raise ValueError(
             f"{_OP}: sources of shape {index.shape} do not match segment_ids of shape {edges}. "
@@ -91,7 +91,7 @@ def gather_reduce(
 
     dtype = call.dtype
     if weights is not None:
-        weights = _as_weights(weights, edges, tuple(features))
+        weights = _as_weights(weights, edges, features)
         dtype = product_type(call.data, weights)
     elif kind == "weighted_mean":
         kind = "mean"
@@ -103,9 +103,14 @@ def gather_reduce(
 def _as_weights(value: Any, edges: tuple[int, ...], features: tuple[int, ...]) -> Any:
     weights = as_array(_OP, "weights", value)
     if weights.ndim < len(edges) or weights.shape != (edges + features)[: weights.ndim]:
+        meant = weights.shape
+        while len(meant) > len(edges) and meant[-1] == 1:
+            meant = meant[:-1]
+        fix = f"Drop the last axes of size 1: pass shape {meant}."
+        if len(meant) < len(edges) or meant != (edges + features)[: len(meant)]:
+            fix = f"For one weight per edge, pass shape {edges}."
         raise ValueError(
             f"{_OP}: weights of shape {weights.shape} are not a leading part of "
-            f"{edges + features}, "
-            f"the edges and then the features of x. For one weight per edge, pass shape {edges}."
+            f"{edges + features}, the edges and then the features of x. {fix}"
         )
     return weights

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_array, as_int
+from jaxops._arguments import as_choice, as_int, read_array
 from jaxops._arrays import MAX_ROWS, is_symbolic, keeping_64_bits
 
 
 def as_indices(op: str, name: str, value: Any) -> Any:
     """Returns an integer array of at least one dimension."""
-    array = as_array(op, name, value)
-    if isinstance(value, list | tuple) and array.size == 0:
+    array = read_array(op, name, value)
+    if array.size == 0 and not jnp.issubdtype(array.dtype, jnp.integer):  # as np.array([]) is
         array = array.astype(np.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         fix = "Convert it with .astype(jnp.int32)."
@@ -45,6 +45,12 @@ def as_slots(op: str, name: str, value: Any, segments: int) -> int:
     return count
 
 
+def may_overflow(op: str, overflow: object, rows: int, limit: int) -> bool:
+    """Whether `overflow` asks for a check, and there are rows enough to exceed `limit`."""
+    checks = as_choice(op, "overflow", overflow, ("error", "drop")) == "error"
+    return checks and jax.core.min_dim(rows, limit) != rows
+
+
 def known(array: Any) -> np.ndarray | None:
     """The array's values, unless they are traced or lie in other processes."""
     if isinstance(array, jax.core.Tracer):
@@ -54,14 +60,6 @@ def known(array: Any) -> np.ndarray | None:
     ):
         return None
     return np.asarray(jax.device_get(array))
-
-
-def fits_jax(values: np.ndarray) -> bool:
-    """Whether these integers survive conversion. Without `jax_enable_x64`, JAX keeps 32 bits."""
-    held = jax.dtypes.canonicalize_dtype(values.dtype)
-    if held == values.dtype or values.size == 0:
-        return True
-    return np.iinfo(held).min <= values.min() and values.max() <= np.iinfo(held).max
 
 
 def narrow(index: Any, size: int) -> Any:

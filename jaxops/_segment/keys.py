@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxops._arguments import as_array
+from jaxops._arguments import fits_jax, read_array
 from jaxops._arrays import expand, in_range, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_together
-from jaxops._backends import Runner, in_plain_jax
+from jaxops._backends import Limit, Runner, enforce, in_plain_jax
 from jaxops._kernels import Top, extreme
 from jaxops._segment import meshes
-from jaxops._segment.indices import as_indices, as_size, fits_jax, known
+from jaxops._segment.indices import as_indices, as_size, known, may_overflow
 from jaxops._segment.plan import Plan
 
 _OP = "Segments.from_keys"
 
 
-def number_keys(keys: object, num_segments: object, mask: object) -> tuple[jax.Array, int, Any]:
+def number_keys(
+    keys: object, num_segments: object, mask: object, overflow: object
+) -> tuple[jax.Array, int, Any]:
     """Returns the rows' ids, the number of segments, and each segment's key."""
     array = as_indices(_OP, "keys", keys)
     if array.ndim > 2 or array.shape[1:] == (0,):
@@ -30,14 +32,16 @@ def number_keys(keys: object, num_segments: object, mask: object) -> tuple[jax.A
         )
     if array.dtype in (np.uint8, np.uint16):  # which cannot hold the -1 of an unused segment
         array = array.astype(np.int32)
-    real = None if mask is None else _as_mask(mask, array.shape[0])
+    real = None if mask is None else _as_mask(mask, array.shape)
     size = None if num_segments is None else as_size(_OP, "num_segments", num_segments)
+    rows = array.shape[0]
+    checks = may_overflow(_OP, overflow, rows, rows if size is None else size)
 
     values = known(array)
     if values is not None and not is_symbolic(size or 0):
         flags = np.ones(len(values), bool) if real is None else known(real)
         if flags is not None:
-            return _number_known(values, flags, size)
+            return _number_known(values, flags, size, checks)
     if size is None:
         raise ValueError(
             f"{_OP}: num_segments=None needs the values of keys and mask, which are traced here. "
@@ -48,21 +52,35 @@ def number_keys(keys: object, num_segments: object, mask: object) -> tuple[jax.A
             f"{_OP}: keys of dtype {values.dtype} do not fit 32 bits, and the mask is traced. "
             "Enable jax_enable_x64, or split each key into two parts."
         )
-    ids, unique = _number_traced(Plan(Runner(_OP, plain=in_plain_jax()), size), array, real)
+    run = Runner(_OP, plain=in_plain_jax())
+    ids, unique, distinct = _number_traced(Plan(run, size), array, real)
+    if checks:
+        zero = enforce(run, _limit(size), distinct)
+        ids, unique = ids + zero, unique + zero.astype(unique.dtype)
     return ids, size, unique
 
 
-def _as_mask(mask: object, rows: int) -> Any:
-    array = as_array(_OP, "mask", mask)
-    if array.shape != (rows,):
-        raise ValueError(f"{_OP}: mask has shape {array.shape}. Pass one entry a row: ({rows},).")
+def _limit(size: int) -> Limit:
+    return Limit("num_segments", size, "keys", "distinct keys")
+
+
+def _as_mask(mask: object, keys: tuple[int, ...]) -> Any:
+    array = read_array(_OP, "mask", mask)
+    if array.shape != keys[:1]:
+        fix = f"Pass one entry a row: {keys[:1]}."
+        if array.shape == keys:
+            fix = (
+                f"Keys of that shape are {keys[0]} keys of {keys[1]} parts. To make each entry a "
+                "key of its own, pass keys.ravel() and mask.ravel()."
+            )
+        raise ValueError(f"{_OP}: mask has shape {array.shape}. {fix}")
     if array.size and jnp.issubdtype(array.dtype, jnp.inexact):
         raise TypeError(f"{_OP}: mask has dtype {array.dtype}. Pass booleans, as in mask > 0.")
     return array.astype(bool)
 
 
 def _number_known(
-    keys: np.ndarray, real: np.ndarray, size: int | None
+    keys: np.ndarray, real: np.ndarray, size: int | None, checks: bool
 ) -> tuple[jax.Array, int, Any]:
     """On the host, where a data loader's changing shapes compile nothing."""
     parts = keys if keys.ndim == 2 else keys[:, None]
@@ -72,10 +90,9 @@ def _number_known(
     ids, found = np.full(len(keys), -1, np.int32), keys[order[fresh]]
     ids[order] = fresh.cumsum() - 1
     if size is not None and len(found) > size:
-        raise ValueError(
-            f"{_OP}: keys holds {len(found)} distinct keys, more than num_segments={size}. "
-            f"Pass {len(found)} or more, or leave num_segments out."
-        )
+        if checks:
+            raise ValueError(_limit(size).message(_OP, len(found)))
+        ids[ids >= size], found = -1, found[:size]
     size = len(found) if size is None else size
     unused = np.full((size - len(found), *keys.shape[1:]), -1).astype(keys.dtype)
     unique = np.concatenate([found, unused])
@@ -84,15 +101,16 @@ def _number_known(
 
 @jax.jit(static_argnums=0)
 def _number_traced(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Array, ...]:
-    def default_specs() -> tuple[PartitionSpec, PartitionSpec]:
-        return PartitionSpec(jax.typeof(keys).sharding.spec.partitions[0]), PartitionSpec()
+    def default_specs() -> tuple[PartitionSpec, ...]:
+        return PartitionSpec(jax.typeof(keys).sharding.spec.partitions[0]), jax.P(), jax.P()
 
     with keeping_64_bits(keys):
         number = functools.partial(_number, plan)
         return meshes.on_mesh(_OP, number, (keys, real), None, default_specs)
 
 
-def _number(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def _number(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Array, ...]:
+    """Returns the ids, each segment's key, and the number of distinct keys."""
     rows = keys.shape[0]
     numbers, parts = jnp.arange(rows, dtype=np.int32), expand(keys, 2)
     order = numbers if real is None else where(real, numbers, -1)
@@ -105,10 +123,11 @@ def _number(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Ar
 
     ordered = plan.rows(parts, order)
     changes = (ordered != plan.rows(parts, plan.rows(order, numbers - 1))).any(1)
-    ranks = jnp.cumsum(((numbers == 0) | changes).astype(np.int32), dtype=np.int32) - 1
+    is_new = (((numbers == 0) | changes) & (order >= 0)).astype(np.int32)
+    ranks = jnp.cumsum(is_new, dtype=np.int32) - 1
     ranks = where((order >= 0) & in_range(ranks, plan.size), ranks, -1)
     (ids,) = plan.run(extreme("max", order, rows, ranks))
     (holders,) = plan.run(extreme("max", ranks, plan.size, order))
     unused = np.array(-1).astype(keys.dtype)
     unique = where(expand(holders >= 0, keys.ndim), plan.rows(keys, holders), unused)
-    return where(ids < 0, -1, ids), unique
+    return where(ids < 0, -1, ids), unique, is_new.sum(dtype=np.int32)

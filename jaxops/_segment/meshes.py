@@ -44,7 +44,7 @@ def of_axes(sharding: Sharding, start: int, count: int) -> Sharding:
     """The sharding of an array that has only `count` of the axes, from `start` on."""
     if sharding is None:
         return None
-    spec = PartitionSpec(*_spec(sharding).partitions[start : start + count])
+    spec = _spec(sharding).update(partitions=_spec(sharding).partitions[start : start + count])
     return sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_int
 from jaxops._arrays import MAX_ROWS, expand, pin, where
-from jaxops._kernels import Spread
+from jaxops._kernels import Run, Spread, unit_for
 from jaxops._segment.call import Ids, check_call
 from jaxops._segment.dtypes import float_type, widen
 from jaxops._segment.indices import known
@@ -38,7 +39,7 @@ def segment_count(
     call = check_call(
         op, segments.ids, segments, None, False, 0, implementation, deterministic, out_sharding
     )
-    return call.run(_count)
+    return call.run(count_rows)
 
 
 def segment_mean(
@@ -181,7 +182,7 @@ def segment_normalize(
     return call.run(_normalize, offset, shapes="rows->rows")
 
 
-def _count(plan: Plan, _: jax.Array, ids: jax.Array) -> jax.Array:
+def count_rows(plan: Plan, _: jax.Array, ids: jax.Array) -> jax.Array:
     return plan.lengths(ids)
 
 
@@ -197,19 +198,41 @@ def _spreads(plan: Plan, x: jax.Array, ids: jax.Array, ddof: int = 0) -> list[Sp
 
 
 def _spread(plan: Plan, x: jax.Array, ids: jax.Array, *, ddof: int, root: bool) -> jax.Array:
-    variances = (plan.run(kernel)[0] for kernel in _spreads(plan, x, ids, min(ddof, MAX_ROWS)))
-    spread = functools.reduce(operator.add, variances)
-    if root:
-        spread = where(spread == 0, 0, jnp.sqrt(where(spread == 0, 1, spread)))
+    kernels = _spreads(plan, x, ids, min(ddof, MAX_ROWS))
+    parts = (plan.run(kernel.replace(root=root))[0] for kernel in kernels)
+    spread = functools.reduce(jnp.hypot if root else operator.add, parts)
     return spread.astype(jnp.finfo(float_type(x.dtype)).dtype)
 
 
 def _normalize(plan: Plan, x: jax.Array, ids: jax.Array, eps: jax.Array) -> jax.Array:
-    centred = (kernel.centred(plan.run.on(ids)) for kernel in _spreads(plan, x, ids))
-    parts, variances, (counts, *_) = zip(*centred, strict=True)
-    squared = functools.reduce(operator.add, variances, eps.astype(variances[0].dtype))
+    run, kernels = plan.run.on(ids), _spreads(plan, x, ids)
+    parts, stds, (counts, *_) = zip(*(k.standardised(run) for k in kernels), strict=True)
+    eps = eps.astype(stds[0].dtype)
+    unit = unit_for(functools.reduce(jnp.maximum, stds, jnp.sqrt(jax.lax.stop_gradient(eps))))
+    variances = (
+        _variance_in(run, *operands, unit, counts)
+        for operands in zip(kernels, parts, stds, strict=True)
+    )
+    # XLA would turn two divisions into one by `unit**2`, which leaves the dtype's range.
+    squared = functools.reduce(operator.add, variances, eps / unit * (1 / unit))
     # A lone row has no gradient, but a large scale would turn rounding errors into one.
     is_flat = (squared == 0) | expand(counts == 1, squared.ndim)
-    scale = where(is_flat, 0, 1 / jnp.sqrt(where(is_flat, 1, squared)))
+    scale = where(is_flat, 0, 1 / jnp.sqrt(where(is_flat, 1, squared))) / unit
     scaled = [part * plan.beside(scale, ids) for part in parts]
     return (scaled[0] if len(scaled) == 1 else jax.lax.complex(*scaled)).astype(float_type(x.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _variance_in(
+    run: Run, k: Spread, deviations: jax.Array, std: jax.Array, unit: jax.Array, counts: jax.Array
+) -> jax.Array:
+    """The variance over `unit**2`. Unlike the square of `std`, it is smooth where that is 0."""
+    return jnp.square(std / unit)
+
+
+@_variance_in.defjvp
+def _variance_in_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    k, deviations, _, unit, counts = primals
+    half = expand(counts.clip(1).astype(unit.dtype), unit.ndim) / 2
+    tangent = k.covariance(run, deviations, tangents[0].x, unit) / unit / half
+    return _variance_in(run, *primals), tangent

@@ -1,13 +1,14 @@
 """PaddlePaddle's segment pooling."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice
-from jaxops._segment.call import Ids, as_axis, check_call, check_real
+from jaxops._arguments import as_choice
+from jaxops._segment.call import Ids, check_call, check_real
 from jaxops._segment.indices import as_indices, check_sorted
 from jaxops._segment.meshes import Sharding
 from jaxops._segment.reduction import Kind, run_reduction
@@ -48,8 +49,7 @@ def segment_pool(
     """
     op = "segment_pool"
     kind = _KINDS[as_choice(op, "pooltype", pooltype, tuple(_KINDS))]
-    x = as_array(op, "x", x)
-    segment_ids = _without_column(op, x.shape[as_axis(op, "x", x, axis) + 1 :], segment_ids)
+    segment_ids = _without_column(op, segment_ids)
     call = check_call(
         op,
         x,
@@ -73,11 +73,11 @@ def segment_pool(
     return run_reduction(call, kind, call.dtype, fill_value, ties)
 
 
-def _without_column(op: str, features: tuple[int, ...], segment_ids: Ids) -> Ids:
-    """Takes a column as one id a row, unless the data has an axis of size 1 for it to label."""
-    ids = as_indices(
-        op, "segment_ids", segment_ids.ids if isinstance(segment_ids, Segments) else segment_ids
-    )
-    if ids.shape[1:] == (1,) and features[:1] != (1,):
-        ids = ids.squeeze(1)
-    return dataclasses.replace(segment_ids, ids=ids) if isinstance(segment_ids, Segments) else ids
+def _without_column(op: str, segment_ids: Ids) -> Any:
+    if not isinstance(segment_ids, Segments):
+        ids = as_indices(op, "segment_ids", segment_ids)
+        return ids.squeeze(1) if ids.shape[1:] == (1,) else ids
+    # The ids of `from_mask` label two axes, even in a batch of one token a row.
+    if segment_ids.in_order:
+        return segment_ids
+    return dataclasses.replace(segment_ids, ids=_without_column(op, segment_ids.ids))

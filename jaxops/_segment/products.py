@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._arguments import as_array
+from jaxops._arguments import as_array, read_array
 from jaxops._arrays import keeping_64_bits
 from jaxops._kernels import Contract, Matmul
-from jaxops._segment.call import Call, Ids, check_call, table_size
+from jaxops._segment.call import Call, Ids, as_axis, check_call, table_size
 from jaxops._segment.dtypes import as_factor, product_type, sum_type
 from jaxops._segment.indices import as_indices, as_size, narrow
 from jaxops._segment.meshes import Sharding
 from jaxops._segment.plan import Plan
-from jaxops._segment.segments import Segments
+from jaxops._segment.segments import Segments, as_segments
 
 
 def gather_dot(
@@ -44,7 +44,8 @@ def gather_dot(
     The other arguments are those of `segment_sum`.
 
     Returns:
-        An array of shape `(edges, *heads)`. An edge with either index out of range gives 0.
+        An array of shape `(edges, *heads)`. An edge with either index out of range gives 0. Narrow
+        integers are multiplied and added in the dtype that `jnp.sum` gives them.
 
     Examples:
         >>> x, y = jnp.array([[1, 2], [3, 4]]), jnp.array([[10, 1]])
@@ -76,7 +77,10 @@ def gather_dot(
             f"{call.segments.ids.shape}. Pass one of each per edge."
         )
     index = narrow(index, nodes)
-    dtype = sum_type(product_type(left, right))
+    dtype = product_type(left, right)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        with keeping_64_bits(scalar := jax.ShapeDtypeStruct((), dtype)):
+            dtype = jax.eval_shape(jnp.sum, scalar).dtype
     return call.run(_dot, left, index, shapes="segments->rows", contracts=True, dtype=dtype)
 
 
@@ -123,7 +127,9 @@ def segment_matmul(
         )
     size = table_size(op, "matrices", table, 0, segment_ids)
     options = implementation, deterministic, out_sharding
-    call = check_call(op, data, segment_ids, size, False, axis, *options)
+    data, segments = read_array(op, "data", data), as_segments(op, segment_ids, size)
+    _check_routing(op, data.shape[as_axis(op, "data", data, axis) :], segments)
+    call = check_call(op, data, segments, size, False, axis, *options)
     shape, ids = call.data.shape, call.segments.ids
     if len(shape) == call.axis + ids.ndim or shape[-1] != table.shape[1]:
         raise ValueError(
@@ -139,6 +145,24 @@ def segment_matmul(
         contracts=True,
         dtype=_result_type(call, dtype, preferred_element_type),
         precision=_as_precision(op, precision),
+    )
+
+
+def _check_routing(op: str, shape: tuple[int, ...], segments: Segments) -> None:
+    """Names the fix for the two ways in which other libraries route rows to experts."""
+    ids = segments.ids.shape
+    if len(ids) == len(shape) == 2 and ids[0] == shape[0] and ids[1] != 1:
+        fix = (
+            f"For {ids[1]} matrices a row, repeat the rows: pass "
+            f"jnp.repeat(data, {ids[1]}, axis=0) and segment_ids.ravel()."
+        )
+    elif ids == (segments.num_segments,) != shape[:1]:
+        fix = f"If they are group sizes, pass Segments.from_lengths(sizes, {shape[0]})."
+    else:
+        return
+    raise ValueError(
+        f"{op}: segment_ids of shape {ids} are not one id per row of data, whose shape is {shape} "
+        f"from its axis of rows on. {fix}"
     )
 
 

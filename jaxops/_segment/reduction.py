@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_array, as_choice
-from jaxops._arrays import expand, identity, where, wide_type
+from jaxops._arguments import as_choice, read_array
+from jaxops._arrays import exact_divmod, expand, identity, is_symbolic, where, wide_type
 from jaxops._kernels import Contract, Count, Extremum, Fill, Mean, Ties, total
 from jaxops._segment import vjp
 from jaxops._segment.call import Call
@@ -30,7 +30,7 @@ def run_reduction(
     """Checks `fill_value` and `ties`, and reduces the call's data to a result of `dtype`."""
     if fill_value is None:
         fill_value = identity(kind, dtype) if kind in ("max", "min") else 0
-    value = as_array(call.op, "fill_value", fill_value)
+    value = read_array(call.op, "fill_value", fill_value)
     fill = _as_fill(call.op, value, dtype)
     # A JAX scalar is an operand even where it is known, or each new value would compile anew.
     is_operand = isinstance(value, jax.Array)
@@ -51,7 +51,7 @@ def run_reduction(
 
 def fill_operand(op: str, fill_value: object, dtype: np.dtype) -> Any:
     """Checks `fill_value`, for an op that takes it as a scalar operand."""
-    value = as_array(op, "fill_value", fill_value)
+    value = read_array(op, "fill_value", fill_value)
     fill = _as_fill(op, value, dtype)
     return value if fill is None else fill.to(dtype)
 
@@ -128,22 +128,35 @@ def _weighted_mean(plan: Plan, terms: Contract) -> tuple[jax.Array, jax.Array]:
     assert terms.weights is not None
     # The weights' two gradients nearly cancel, so they must meet before they are rounded.
     weights = terms.weights.astype(terms.wide)
-    sums = vjp.reduce(plan.run, terms.replace(weights=weights, dtype=terms.wide))
     real_ids = where(terms.real(), terms.ids, -1)
     # More padding leaves sorted ids in order.
     totals = vjp.reduce(plan.run.on(terms.ids), total(real_ids, plan.size, weights))
-    return sums / expand(where(totals == 0, 1, totals), sums.ndim), totals != 0
+    # The derivative of a quotient squares the divisor, which may leave the dtype's range. So both
+    # sides are first divided by a constant copy of the total, which brings the divisor to 1.
+    constant = jax.lax.stop_gradient(totals)
+    present, per_edge = constant != 0, plan.beside(constant, real_ids)
+    shares = where(per_edge != 0, weights / where(per_edge != 0, per_edge, 1), 0)
+    sums = vjp.reduce(plan.run, terms.replace(weights=shares, dtype=terms.wide))
+    ones = where(present, totals / where(present, constant, 1), 1)
+    return where(expand(present, sums.ndim), sums, 0) / expand(ones, sums.ndim), present
 
 
 def _truncated_mean(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    """The integer mean toward zero, even where the sum overflows.
-
-    A floating-point mean gives a close guess. What the guess leaves of the sum is small, so it
-    comes out right in arithmetic that wraps around.
-    """
+    """The integer mean toward zero, exactly, even where the sum overflows."""
     signed = np.dtype(f"int{8 * x.dtype.itemsize}")
     rows = expand(jnp.maximum(plan.lengths(ids), 1), x.ndim).astype(signed)
-    guess = plan.mean(x.astype(float_type(x.dtype)), ids).astype(x.dtype)
-    left = plan.sum(x, ids).astype(signed) - guess.astype(signed) * rows
-    floor = guess + (left // rows).astype(x.dtype)
-    return floor + ((floor < 0) & (left % rows != 0)).astype(x.dtype)
+
+    def divided(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        guess = plan.mean(x.astype(float_type(x.dtype)), ids).astype(x.dtype)
+        return exact_divmod(plan.sum(x, ids).astype(signed), rows, guess)
+
+    # The float32 mean of many large rows is too coarse a guess, so their halves are taken apart.
+    if x.dtype.itemsize == 4 and (is_symbolic(ids.size) or ids.size > 2**12):
+        half = np.array(2**16, x.dtype)
+        (high, high_left), (low, low_left) = divided(x // half), divided(x % half)
+        guess = high_left.astype(np.float32) * 2**16 / rows.astype(np.float32)
+        more, left = exact_divmod(high_left * 2**16 + low_left, rows, guess.astype(x.dtype))
+        floor = high * half + low + more
+    else:
+        floor, left = divided(x)
+    return floor + ((floor < 0) & (left != 0)).astype(x.dtype)

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array
-from jaxops._arrays import in_range, is_symbolic, where
+from jaxops._arguments import read_array
+from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
 from jaxops._backends import in_plain_jax
 from jaxops._segment.indices import as_indices, as_size, infer_num_segments, known, narrow
 from jaxops._segment.keys import number_keys
@@ -70,7 +71,11 @@ class Segments:
         array = _as_vector(op, "lengths", lengths)
         if (values := known(array)) is None:
             rows = _required(op, "lengths", num_rows)
-            ends = jnp.cumsum(narrow(array, rows).clip(0, jnp.int32(rows)))
+            # A length beyond the rows is cut to one more than them, which `checkify` still sees.
+            most = rows if is_symbolic(rows) else min(rows + 1, MAX_ROWS)
+            lengths = narrow(array, most)
+            _report(f"{op}: lengths must not be negative.", jnp.all(lengths >= 0))
+            ends = jnp.cumsum(lengths.clip(0, jnp.int32(most)))
             return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
         _check_not_negative(op, "lengths", values)
         as_size(op, "the largest of lengths", values.max(initial=0))
@@ -94,13 +99,13 @@ class Segments:
         array, rows = _as_vector(op, "starts", starts), as_size(op, "num_rows", num_rows)
         if (values := known(array)) is not None and not is_symbolic(rows):
             _check_offsets(op, "starts", values, rows)
-        offsets = jnp.pad(narrow(array, rows), (0, 1), constant_values=jnp.int32(rows))
+        offsets = jnp.pad(narrow(array, MAX_ROWS), (0, 1), constant_values=jnp.int32(rows))
         return _from_offsets(op, "starts", offsets, rows)
 
     @classmethod
     def from_mask(cls, mask: ArrayLike) -> "Segments":
         """Groups the true entries of each row of a `(batch, tokens)` mask into one segment."""
-        array = as_array("Segments.from_mask", "mask", mask)
+        array = read_array("Segments.from_mask", "mask", mask)
         if array.ndim != 2:
             raise ValueError(
                 f"Segments.from_mask: mask has shape {array.shape}. Pass one of (batch, tokens)."
@@ -114,15 +119,22 @@ class Segments:
 
     @classmethod
     def from_keys(
-        cls, keys: ArrayLike, num_segments: int | None = None, *, mask: ArrayLike | None = None
+        cls,
+        keys: ArrayLike,
+        num_segments: int | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        overflow: str = "error",
     ) -> tuple["Segments", jax.Array]:
         """Groups the rows that have equal keys, numbering the segments in ascending key order.
 
         Args:
             keys: any integers, negative ones too, of shape `(rows,)` or `(rows, parts)`.
             num_segments: static. By default the number of distinct keys, which traced keys cannot
-                give. Too many known keys raise. Of traced ones, the largest become padding.
+                give.
             mask: false for the rows that are padding.
+            overflow: what more distinct keys than that do. With `"error"` they raise, if traced
+                when the program runs. With `"drop"` the rows of the largest become padding.
 
         Returns:
             The segments, and the key of each: `num_segments` entries, -1 for unused segments.
@@ -132,7 +144,7 @@ class Segments:
             >>> segments.ids.tolist(), keys.tolist()
             ([1, 0, 1], [-5, 70, -1])
         """
-        ids, size, unique_keys = number_keys(keys, num_segments, mask)
+        ids, size, unique_keys = number_keys(keys, num_segments, mask, overflow)
         return cls(ids, size), unique_keys
 
 
@@ -167,7 +179,19 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
     rows = _required(op, name, num_rows)
     if values is not None and not is_symbolic(rows):
         _check_offsets(op, name, values, rows)
-    return Segments(_label_rows(narrow(offsets, rows), rows), offsets.shape[0] - 1, True)
+    offsets = narrow(offsets, MAX_ROWS)
+    if values is None:
+        rising = jnp.all(offsets[:-1] <= offsets[1:])
+        within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
+        message = f"{op}: {name} must describe rows in order, from 0 up to num_rows={rows}."
+        _report(message, rising & within)
+    return Segments(_label_rows(offsets, rows), offsets.shape[0] - 1, True)
+
+
+def _report(message: str, is_fine: jax.Array) -> None:
+    """Lets `checkify` report traced values that get clipped. Without it, no code is made."""
+    if not in_plain_jax():  # converters do not know the primitive
+        checkify.debug_check(is_fine, message)
 
 
 @jax.jit(static_argnums=1)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice, as_int
-from jaxops._arrays import is_symbolic
+from jaxops._arrays import MAX_ROWS, is_symbolic
 from jaxops._vision.layout import Layout, channels_last_hint, read_layout
 from jaxops._vision.linear import linear_op
 from jaxops._vision.meshes import unsplit
@@ -179,6 +179,12 @@ def _check(
     array = as_array(op, "x", x)
     layout = read_layout(op, "x", array.shape, data_format)
     factor = as_int(op, "factor", factor, minimum=1)
+    # Only an empty array has axes that any factor divides.
+    if not is_symbolic(factor, *array.shape) and array.size == 0 and factor**2 > MAX_ROWS:
+        raise ValueError(
+            f"{op}: factor={factor} asks for squares of {factor**2} pixels, above the limit of "
+            "2^31 - 1. Pass a smaller factor."
+        )
     convention = as_choice(op, "convention", convention, ("torch", "tensorflow"))
     letters, rank = data_format.upper(), array.ndim
     if letters == "CHANNELS_FIRST" and rank >= 4:

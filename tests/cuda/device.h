@@ -54,5 +54,6 @@ inline void atomicAdd(float4* to, float4 value) {
   atomicAdd(&to->x, value.x), atomicAdd(&to->y, value.y);
   atomicAdd(&to->z, value.z), atomicAdd(&to->w, value.w);
 }
+inline void atomicAdd(double* to, double value) { *to += value; }
 inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
 inline void atomicMax(unsigned* to, unsigned value) { *to = *to < value ? value : *to; }

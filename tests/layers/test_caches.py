@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from flax_layers import linen
-from flax_layers.nnx import StreamingTemporalShift, init_caches
+from flax_layers.nnx import StreamingTemporalShift, TemporalShift, init_caches
 from tests.vision.test_sharding import make_mesh
 
 CHUNK = np.ones((4, 3, 8), np.float32)
@@ -141,3 +141,43 @@ def test_on_a_mesh_a_step_keeps_the_type_of_the_cache(kind):
 def test_a_linen_model_is_sent_to_init():
     with pytest.raises(TypeError, match=r"^init_caches: .*nnx\.Module.*init"):
         init_caches(linen.StreamingTemporalShift(), CHUNK)
+
+
+def twice(layer, x):
+    return layer(layer(x[:, 0]))
+
+
+def twice_through_remat(layer, x):
+    call = nnx.remat(lambda layer, x: layer(x))
+    return call(layer, call(layer, x[:, 0]))
+
+
+def twice_in_a_step(layer, x):
+    step = nnx.scan(lambda s, x: (s, s(s(x))), in_axes=(nnx.Carry, 1), out_axes=(nnx.Carry, 1))
+    return step(layer, x)[1]
+
+
+@pytest.mark.parametrize("run", [twice, twice_through_remat, twice_in_a_step])
+def test_one_cache_cannot_serve_two_places(run):
+    with pytest.raises(ValueError, match=r"^init_caches: .*model\.shift twice"):
+        init_caches(Runs(run), CHUNK)
+
+
+def test_nor_can_a_layer_that_is_listed_twice():
+    layer = StreamingTemporalShift()
+    with pytest.raises(ValueError, match=r"model\.layers\.0 twice"):
+        init_caches(nnx.Sequential(layer, layer), CHUNK[0])
+
+
+def test_both_branches_of_a_cond_may_use_one_layer():
+    def either(layer, x):
+        return nnx.cond(x.sum() > 0, lambda s: s(x[:, 0]), lambda s: s(x[:, 1]), layer)
+
+    init_caches(model := Runs(either), CHUNK)
+    assert caches(model) == [((4, 8), np.float32)]
+
+
+@pytest.mark.parametrize("model", [Runs(lambda _, x: x), TemporalShift(data_format="NTC")])
+def test_a_call_that_streams_nothing_raises(model):
+    with pytest.raises(ValueError, match="reaches no StreamingTemporalShift"):
+        init_caches(model, CHUNK)

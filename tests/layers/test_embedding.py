@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jaxops
 from jaxops import Segments
 from tests.layers.flavours import apply, both, create, initial_params
 
@@ -80,7 +81,7 @@ def test_no_tokens_and_no_bags(flavour):
 
 
 @both
-@pytest.mark.parametrize("stray", [4, -1, 2**32])
+@pytest.mark.parametrize("stray", [4, 2**32])
 def test_a_known_stray_token_raises_unless_its_row_is_padding(flavour, stray):
     layer, tokens = bag(flavour), TOKENS.astype(np.int64)
     tokens[2, 1] = stray
@@ -93,8 +94,34 @@ def test_a_known_stray_token_raises_unless_its_row_is_padding(flavour, stray):
 
 
 @both
-def test_a_traced_stray_token_is_padding(flavour):
-    assert jax.jit(bag(flavour))(np.array([[4, 2, -1]])).tolist() == [[4, -5]]
+def test_a_negative_token_is_padding(flavour):
+    for layer in (bag(flavour), jax.jit(bag(flavour))):
+        assert layer(np.array([[-7, 2, -1]])).tolist() == [[4, -5]]
+
+
+@both
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted_mean"])
+def test_a_traced_stray_token_makes_its_own_bag_nan(flavour, mode):
+    layer = create(flavour, "EmbeddingBag", 2, 1, mode)
+    look_up = jax.jit(lambda *bags: apply(layer, *bags, params={"embedding": table}))
+    table, tokens = np.float32([[1], [3]]), np.int32([[0, 7], [1, -1]])
+    np.testing.assert_array_equal(look_up(tokens), [[np.nan], [3]])
+    with jaxops.plain_jax():
+        np.testing.assert_array_equal(look_up(tokens), [[np.nan], [3]])
+    assert look_up(tokens, Segments.from_mask(tokens != 7)).tolist() == [[1], [3]]
+
+
+def test_a_stray_token_reaches_an_unreduced_sum():
+    layer, table = create("linen", "EmbeddingBag", 2, 1, "sum"), np.float32([[1], [3]])
+
+    @jax.jit
+    def look_up(tokens, ids):
+        options = {"params": {"embedding": table}, "out_sharding": jax.P(unreduced={"d"})}
+        return jax.reshard(apply(layer, tokens, ids, 2, **options), jax.P())
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        bags = jax.device_put((np.int32([0, 1, 7, 1]), np.int32([0, 1, 0, 1])), jax.P("d"))
+        np.testing.assert_array_equal(look_up(*bags), [[np.nan], [6]])
 
 
 @both

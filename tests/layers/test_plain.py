@@ -14,7 +14,7 @@ NAN, INF = np.nan, np.inf
 TABLE = np.float32(
     [[1, -8, -INF, NAN], [1, -2, -INF, 0], [4, -5, INF, NAN], [2, 6, 0, 1], [NAN] * 4]
 )
-TOKENS = np.int32([[4, 1, 0], [4, -1, 9], [3, 2, 0], [2, 2, 1]])
+TOKENS = np.int32([[4, 1, 0], [4, -1, -9], [3, 2, 0], [2, 2, 1]])
 WEIGHTS = np.float32([[NAN, 3, 1], [1, 1, 1], [2, -1, -1], [1, 0, 4]])
 COTANGENT = np.arange(1, 17, dtype=np.float32).reshape(4, 4)
 every_mode = pytest.mark.parametrize(

@@ -146,11 +146,31 @@ def test_linen_needs_a_mutable_cache():
             layer.apply(variables, FRAMES[0])
 
 
-def test_linen_given_no_cache_starts_a_stream():
+def test_linen_given_no_cache_starts_a_stream_only_on_a_reset():
     layer = create("linen", "StreamingTemporalShift")
-    out, state = layer.apply({}, FRAMES[0], mutable=["cache"])
+    for reset in (None, False, np.array([True, False])):
+        with pytest.raises(ValueError, match=r'no "cache".*reset=True'):
+            layer.apply({}, FRAMES[0], reset, mutable=["cache"])
+    out, state = layer.apply({}, FRAMES[0], reset=True, mutable=["cache"])
     assert out[0].tolist() == CAUSAL[0]
     assert state["cache"]["fold"].tolist() == [[10], [110]]
+
+
+def test_linen_refuses_one_cache_for_two_places():
+    layer = create("linen", "StreamingTemporalShift")
+    with pytest.raises(ValueError, match="twice, but it holds one cache"):
+        nn.Sequential([layer, layer]).init(jax.random.key(0), FRAMES[0])
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+@pytest.mark.parametrize("shape", [(2, 4, 4), (2, 4, 3, 3, 4)], ids=str)
+def test_a_chunk_is_not_taken_for_a_frame(shape, data_format):
+    message = "rank 2 or 4.*layout in letters"
+    with pytest.raises(ValueError, match=message):
+        create("nnx", "StreamingTemporalShift", 0.25, data_format).init_cache(shape)
+    layer = create("linen", "StreamingTemporalShift", 0.25, data_format)
+    with pytest.raises(ValueError, match=message):
+        layer.apply({"cache": {"fold": np.ones(shape)}}, np.ones(shape), mutable=["cache"])
 
 
 def test_nnx_needs_init_cache_and_restarts_with_it():
@@ -165,7 +185,7 @@ def test_nnx_needs_init_cache_and_restarts_with_it():
 
 def shift(flavour, streaming):
     if streaming:
-        return create(flavour, "StreamingTemporalShift")
+        return create(flavour, "StreamingTemporalShift", data_format="NLC")
     return create(flavour, "TemporalShift", data_format="TNLC", causal=True)
 
 

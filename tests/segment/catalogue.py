@@ -40,7 +40,7 @@ SLOTS = (1, -2, 4, 2)
 SLOTTED = ("top_k", "to_dense")
 KEYWORDS = {
     "top_k": {"k": len(SLOTS)},
-    "to_dense": {"max_length": len(SLOTS)},
+    "to_dense": {"max_length": len(SLOTS), "overflow": "drop"},
     "quantile": {"q": 0.375},
 }
 
@@ -88,7 +88,7 @@ def call(name, inputs, **options):
         return getattr(jaxops, f"segment_{name}")(inputs.ids, num_segments, **options)
     if name == "from_dense":
         dense = in_slots(inputs.table, options.get("axis", 0))
-        return jaxops.segment_from_dense(dense, inputs.ids, **options)
+        return jaxops.segment_from_dense(dense, inputs.ids, overflow="drop", **options)
     if name == "broadcast":
         return jaxops.segment_broadcast(inputs.table, inputs.ids, **options)
     if name == "dot":  # with each feature as a head
@@ -179,10 +179,11 @@ def _expected(name, inputs, options):
     size, probe = len(table), cotangent(name, inputs)
     family, _, reduce = name.partition("_")
     options = KEYWORDS.get(name, {}) | options
+    options.pop("overflow", None)
     if name in OF_IDS:
         return (getattr(reference, name)(ids, size),)
     if name == "from_dense":
-        slots = reference.value("to_dense", probe, ids, size, **KEYWORDS["to_dense"])
+        slots = reference.value("to_dense", probe, ids, size, max_length=len(SLOTS))
         return reference.from_dense(in_slots(table), ids), np.moveaxis(slots, 1, -1) @ SLOTS
     if name == "broadcast":
         return reference.broadcast(table, ids), reference.value("sum", probe, ids, size)

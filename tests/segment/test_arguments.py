@@ -35,7 +35,43 @@ def test_pool_takes_a_column_of_ids(wrap):
     x, column = np.float32([[1, 2], [3, 4], [5, 6]]), wrap([[0], [0], [1]])
     assert jaxops.segment_pool(x, column).tolist() == [[4, 6], [5, 6]]
     assert jaxops.segment_pool(x[:, 0], column).tolist() == [4, 5]
-    assert jaxops.segment_pool(x[:, :1], column).tolist() == [4, 5]  # ids of two dimensions
+    assert jaxops.segment_pool(x[:, :1], column).tolist() == [[4], [5]]
+
+
+def test_a_mask_of_one_token_a_row_is_no_column():
+    segments = jaxops.Segments.from_mask([[True], [False]])
+    assert jaxops.segment_pool(np.ones((2, 1, 3)), segments).tolist() == [[1] * 3, [0] * 3]
+
+
+def test_empty_ids_may_have_any_dtype():
+    assert jaxops.segment_sum(np.array([]), np.array([]), 2).tolist() == [0, 0]
+    assert jaxops.Segments.from_lengths(np.array([])).num_segments == 0
+
+
+def test_gather_reduce_takes_segments_as_its_sources():
+    sources = jaxops.Segments.from_lengths([2, 1])
+    assert jaxops.gather_reduce([1, 10], sources, [0, 1, 1], 2).tolist() == [1, 11]
+
+
+WIDE = np.full((1, 1, 1, 1), 2**32 + 3)
+WIDE_CALLS = {
+    "gather_dot: x": lambda: jaxops.gather_dot(WIDE, [0], WIDE * 0, [0]),
+    "segment_matmul: matrices": lambda: jaxops.segment_matmul([[1]], WIDE[0], [0]),
+    "gather_reduce: weights": lambda: jaxops.gather_reduce([1], [0], [0], 1, weights=[2**32]),
+    "segment_from_dense: dense": lambda: jaxops.segment_from_dense(WIDE, [0]),
+    "channel_shuffle: x": lambda: jaxops.channel_shuffle(WIDE, 1),
+    "pixel_shuffle: x": lambda: jaxops.pixel_shuffle(WIDE, 1),
+    "temporal_shift: x": lambda: jaxops.temporal_shift(WIDE, 1),
+    "temporal_shift_step: cache": lambda: jaxops.temporal_shift_step(
+        WIDE * 0, WIDE, data_format="NCHW"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WIDE_CALLS)
+def test_64_bit_integers_are_never_cut(name):
+    with pytest.raises(ValueError, match=f"^{name} holds integers .* jax_enable_x64"):
+        WIDE_CALLS[name]()
 
 
 MASKED = np.ma.array([1, 0], mask=[0, 1])
@@ -60,11 +96,10 @@ def test_a_masked_array_with_nothing_masked_is_an_array():
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_a_list_of_jax_arrays_is_stacked_with_a_warning(transform):
+def test_a_list_of_jax_arrays_is_refused(transform):
     total = transform(lambda a, b: jaxops.segment_sum([a, b], [0, 0], 1))
-    with pytest.warns(UserWarning, match=r"jax\.tree\.map.*jnp\.stack") as caught:
-        assert total(jnp.ones(2), jnp.ones(2)).tolist() == [[2, 2]]
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(TypeError, match=r"jax\.tree\.map.*jnp\.stack"):
+        total(jnp.ones(2), jnp.ones(2))
 
 
 @pytest.mark.parametrize("pooltype", ["SUM", "MEAN", "MAX"])

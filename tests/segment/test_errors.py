@@ -161,6 +161,32 @@ CASES = {
         lambda: jaxops.segment_to_dense(X, IDS, max_length=1),
         *("segment 0 has 2 rows", "max_length=1", "Pass 2"),
     ),
+    "short batch": (
+        lambda: jaxops.segment_from_dense([[1, 2]], [0, 0, 0, 0]),
+        *("4 rows", "max_length=2", 'overflow="drop"'),
+    ),
+    "overflow": (lambda: Segments.from_keys(IDS, overflow="clip"), "overflow='clip'", "'drop'"),
+    "a pytree": (lambda: jaxops.segment_sum({"a": X}, IDS), r"jax\.tree\.map"),
+    "weights with a last axis of 1": (
+        lambda: jaxops.gather_reduce(X, IDS, IDS, 2, weights=np.ones((len(IDS), 2, 1))),
+        rf"pass shape \({len(IDS)}, 2\)",
+    ),
+    "ids for each row of a batch": (
+        lambda: jaxops.segment_mean(np.ones((2, 6)), np.ones((2, 6), int), axis=1),
+        r"jax\.vmap",
+    ),
+    "two experts a row": (
+        lambda: jaxops.segment_matmul(np.ones((4, 2)), np.ones((3, 2, 2)), np.ones((4, 2), int)),
+        r"jnp\.repeat\(data, 2",
+    ),
+    "group sizes": (
+        lambda: jaxops.segment_matmul(np.ones((4, 2)), np.ones((3, 2, 2)), [1, 1, 2]),
+        r"Segments\.from_lengths\(sizes, 4\)",
+    ),
+    "a mask of 2-D tokens": (
+        lambda: Segments.from_keys(np.ones((2, 3), int), mask=np.ones((2, 3), bool)),
+        r"keys\.ravel\(\) and mask\.ravel\(\)",
+    ),
     "negative max_length": (
         lambda: jaxops.segment_to_dense(X, IDS, max_length=-1),
         "max_length=-1",

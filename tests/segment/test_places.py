@@ -18,7 +18,8 @@ from .test_sharding import both_kinds, make_mesh
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 IDS = np.int32([2, 0, -1, 2, 9, 2])
-traced_keys = jax.jit(Segments.from_keys, static_argnums=1)
+drop_keys = functools.partial(Segments.from_keys, overflow="drop")
+traced_keys = jax.jit(drop_keys, static_argnums=1)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.bool_, np.complex64])
@@ -36,11 +37,12 @@ def test_a_dense_batch_and_back_bit_for_bit(dtype):
     assert back.tobytes() == np.array([*x[:2], 0, x[3], 0, x[5]], dtype).tobytes()
 
 
-def test_traced_ids_that_overflow_lose_their_last_rows():
-    @jax.jit
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["known", "traced"])
+def test_ids_that_may_overflow_lose_their_last_rows(transform):
+    @transform
     def results(x, ids):
-        dense, mask = jaxops.segment_to_dense(x, ids, 3, max_length=2, axis=1)
-        return dense[0], mask, jaxops.segment_from_dense(dense, ids, axis=1)[0]
+        dense, mask = jaxops.segment_to_dense(x, ids, 3, max_length=2, overflow="drop", axis=1)
+        return dense[0], mask, jaxops.segment_from_dense(dense, ids, overflow="drop", axis=1)[0]
 
     dense, mask, back = results(np.arange(1, 7).reshape(1, 2, 3), IDS.reshape(2, 3))
     assert dense.tolist() == [[2, 0], [0, 0], [1, 4]]
@@ -98,6 +100,7 @@ def test_random_keys(shape, plain):
         mask = rng.random(shape[0]) < seed / 10
         with jaxops.plain_jax() if plain else contextlib.nullcontext():
             assert_keys(traced_keys(keys, 4, mask=mask), keys, 4, mask)
+        assert_keys(drop_keys(keys, 4, mask=mask), keys, 4, mask)
         assert_keys(
             Segments.from_keys(keys, mask=mask), keys, len(np.unique(keys[mask], axis=0)), mask
         )
@@ -123,7 +126,7 @@ def test_sharded_keys(kind):
 
 
 def test_keys_under_vmap_inside_shard_map():
-    number = jax.vmap(functools.partial(Segments.from_keys, num_segments=5))
+    number = jax.vmap(functools.partial(drop_keys, num_segments=5))
     mesh = make_mesh(AxisType.Auto, (2,))
     segments, unique = jax.jit(jax.shard_map(number, mesh=mesh, in_specs=P("d"), out_specs=P("d")))(
         KEYS
@@ -134,5 +137,5 @@ def test_keys_under_vmap_inside_shard_map():
 
 def test_a_symbolic_number_of_keys():
     types = export.symbolic_args_specs((KEYS[0],), "rows, _")
-    exported = export.export(jax.jit(lambda keys: Segments.from_keys(keys, 9)))(*types)
+    exported = export.export(jax.jit(lambda keys: drop_keys(keys, 9)))(*types)
     assert_keys(exported.call(KEYS[1]), KEYS[1], 9, [True] * 8)

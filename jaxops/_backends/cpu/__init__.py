@@ -2,6 +2,6 @@
 
 from jaxops._backends.cpu.calls import run
 from jaxops._backends.cpu.choice import obstacle, pays
-from jaxops._backends.cpu.library import problem
+from jaxops._backends.cpu.library import check, problem
 
-__all__ = ["obstacle", "pays", "problem", "run"]
+__all__ = ["check", "obstacle", "pays", "problem", "run"]

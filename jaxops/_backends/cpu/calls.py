@@ -1,5 +1,6 @@
 """Brings each kernel call to the form that its C++ handler takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import accumulator, identity, wide_type
-from jaxops._backends import blocks, compositions, ffi
+from jaxops._backends import blocks, compositions, ffi, sparse
 from jaxops._backends.cpu import library
 from jaxops._backends.target import Target
 from jaxops._kernels import (
@@ -43,7 +44,17 @@ Types = list[jax.ShapeDtypeStruct]
 
 
 def run(kernel: Kernel, target: Target) -> Results:
+    if results := sparse.run_on_used_rows(kernel, functools.partial(run, target=target), copies):
+        return results
     return blocks.matmul(kernel, run, target) if isinstance(kernel, Matmul) else _run(kernel)
+
+
+def copies(k: Contract | Matmul, table: jax.Array) -> bool:
+    """Whether this table has to be converted or broadcast before the loops can read it."""
+    if isinstance(k, Matmul):
+        return accumulator(table.dtype) != table.dtype
+    converts = table is not k.gate_edge and table.dtype != table_dtype(k)
+    return converts or ffi.is_shared_in_part(k, table)
 
 
 def _run(kernel: Kernel) -> Results:
@@ -101,7 +112,8 @@ def _softmax(k: Softmax | SoftmaxJacobian) -> Results:
 def _spread(k: Spread) -> Results:
     if k.x.dtype == np.float64:  # the loop has nothing wider in which to add
         return compositions.spread(k, _run)
-    return _call("spread", k.replace(x=k.x.astype(readable(k.x.dtype))), k.results(), ddof=k.ddof)
+    k = k.replace(x=k.x.astype(readable(k.x.dtype)))
+    return _call("spread", k, k.results(), ddof=k.ddof, root=k.root)
 
 
 def _cumsum(k: Cumsum) -> Results:

@@ -58,8 +58,10 @@ def pays(kernel: Kernel) -> bool:
     weights = terms.shape if terms.output == "weights" else getattr(terms.weights, "shape", ())
     if math.prod(weights) == edges * width > edges:
         return False  # the loops take each head apart, and here every feature is one
-    # XLA converts only the rows that it reads.
+    # XLA converts only the rows that it reads, and shares each table on its own under `vmap`.
     tables = [array for name, array in terms.operands().items() if name in ffi.TABLES]
+    if any(ffi.is_shared_in_part(terms, table) for table in tables):
+        return False
     return sum(t.size for t in tables if t.dtype != table_dtype(terms)) <= edges * width
 
 

@@ -24,6 +24,8 @@ JAXOPS_INLINE inline int64_t run_end(const int32_t* ids, int64_t edge, int64_t l
 // A is the accumulator's type. Whoever reduces a piece adds its edges to `edges`.
 template <class A>
 struct Cursor {
+  static constexpr int64_t kMostPieces = 4096;
+
   JAXOPS_INLINE Cursor(const Work& work, const Chunk& of)
       : w(work), chunk(of), begin(of.begin), end(of.begin), segment(of.first), partials(of.rows) {}
 
@@ -34,7 +36,9 @@ struct Cursor {
       end = run_end(ids, begin, lesser(begin + block, stop));
       const int64_t id = ids[begin];
       if (id < 0 || id >= segments) continue;
-      if (id == segment) return true;
+      // Padding between a segment's edges can cut it into so many pieces that their sum would
+      // drift. The scatter, which flushes long sums, then takes over.
+      if (id == segment) return ++pieces < kMostPieces || !w.rounds() || (sorted = false);
       // Edges without a source are padding, whatever their id.
       while (gathers && begin < end && !has_row(w.in, begin)) ++begin;
       if (begin == end) continue;
@@ -48,7 +52,7 @@ struct Cursor {
   }
 
   JAXOPS_INLINE void open(int64_t id) {
-    segment = id, edges = 0;
+    segment = id, edges = pieces = 0;
     if (id == last) partials = chunk.rows, row = Chunk::kLast;
     else if (in_place) partials = results, row = id;
     else partials = chunk.rows, row = Chunk::kBetween;
@@ -73,7 +77,7 @@ struct Cursor {
 
   int64_t begin, end;  // the piece
   // The segment being reduced, how many edges it has so far, and where its partial result is.
-  int64_t segment, edges = 0, row = Chunk::kFirst;
+  int64_t segment, edges = 0, pieces = 0, row = Chunk::kFirst;
   Partials partials;
   bool sorted = true;
 };

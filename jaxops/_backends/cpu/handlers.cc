@@ -111,7 +111,7 @@ ffi::Error softmax(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ff
 
 // Each thread takes a range of segments, and so each segment's rows in their order.
 ffi::Error spread(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                  int64_t present, int64_t ddof) {
+                  int64_t present, int64_t ddof, int64_t root) {
   auto nth = [&](size_t i) {
     return i < results.size() ? result(**results.get<ffi::AnyBuffer>(i)) : Array();
   };
@@ -127,8 +127,8 @@ ffi::Error spread(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     int32_t* rows = counts.data ? counts.as<int32_t>() : scratch.take<int32_t>(segments);
     std::vector<Moments> own;
     for (int64_t i = 0; i < tasks; ++i) {
-      own.push_back({ddof, spreads.as<float>(), centres.as<float>(), rests.as<float>(), rows, slots,
-                     scratch.take<int32_t>(most), scratch.take<float>(most, w.width),
+      own.push_back({ddof, root != 0, spreads.as<float>(), centres.as<float>(), rests.as<float>(),
+                     rows, slots, scratch.take<int32_t>(most), scratch.take<float>(most, w.width),
                      scratch.take<double>(most, w.width), scratch.take<double>(most, w.width)});
     }
     workers.run(tasks, [&](int64_t i) {
@@ -171,6 +171,16 @@ ffi::Error cumsum(ffi::ThreadPool, ffi::RemainingArgs args, ffi::Result<ffi::Any
   });
 }
 
+ffi::Error check(ffi::BufferR0<ffi::S32> needed, ffi::ResultBufferR0<ffi::S32> zero, int64_t limit,
+                 std::string_view message) {
+  const int32_t count = *needed.typed_data();
+  *zero->typed_data() = 0;
+  if (count <= limit) return ffi::Error::Success();
+  std::string text(message);
+  for (size_t at; (at = text.find("{}")) != text.npos;) text.replace(at, 2, std::to_string(count));
+  return {ffi::ErrorCode::kOutOfRange, text};
+}
+
 auto with_operands() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs(); }
 
 }  // namespace
@@ -198,13 +208,20 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     with_operands().Ret<ffi::AnyBuffer>().Attr<int64_t>("present").Attr<int64_t>("segments"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_spread, spread,
-    with_operands().RemainingRets().Attr<int64_t>("present").Attr<int64_t>("ddof"));
+    with_operands().RemainingRets().Attr<int64_t>("present").Attr<int64_t>("ddof").Attr<int64_t>(
+        "root"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_cumsum, cumsum,
                               with_operands()
                                   .Ret<ffi::AnyBuffer>()
                                   .Attr<int64_t>("present")
                                   .Attr<int64_t>("segments")
                                   .Attr<int64_t>("reverse"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_check, check,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR0<ffi::S32>>()
+                                  .Attr<int64_t>("limit")
+                                  .Attr<std::string_view>("message"));
 
 #pragma GCC visibility pop
 

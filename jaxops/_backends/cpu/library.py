@@ -18,7 +18,7 @@ from jaxops._backends import loading
 
 _DIRECTORY = pathlib.Path(__file__).parent
 _PATH = next(_DIRECTORY.glob("_native*.so"), None)
-_HANDLERS = ("reduce", "broadcast", "dot", "softmax", "spread", "cumsum", "rank", "select")
+_HANDLERS = ("reduce", "broadcast", "dot", "softmax", "spread", "cumsum", "rank", "select", "check")
 _LOCK = threading.Lock()
 
 
@@ -44,6 +44,12 @@ def call(
     """Calls a handler. Attributes are 64-bit integers."""
     numbers = {name: np.int64(value) for name, value in attributes.items()}
     return list(jax.ffi.ffi_call(f"jaxops_{handler}", results)(*arrays, **numbers))
+
+
+def check(needed: jax.Array, limit: int, message: str) -> jax.Array:
+    """Returns 0, or fails with `message` if `needed` exceeds `limit`. It fills in each `{}`."""
+    handler = jax.ffi.ffi_call("jaxops_check", jax.ShapeDtypeStruct((), np.int32))
+    return handler(needed, limit=np.int64(limit), message=message)
 
 
 def take_scratch_peak() -> int:

@@ -9,6 +9,14 @@
 namespace jaxops {
 namespace {
 
+JAXOPS_INLINE inline Vec<double> square_root(Vec<double> v) {
+#if defined(__AVX2__)
+  return _mm256_sqrt_pd(v);
+#else
+  return build<Vec<double>>([&](int i) JAXOPS_INLINE { return __builtin_sqrt(v[i]); });
+#endif
+}
+
 // Takes the segments in [low, high).
 template <class T>
 void moments(const Work& work, const Moments& to, int64_t low, int64_t high) {
@@ -55,8 +63,9 @@ void moments(const Work& work, const Moments& to, int64_t low, int64_t high) {
       constexpr int kValid = tile.valid;
       const Doubles sum = read<Doubles, kValid>(m.sums + at), shift = sum * share;
       const Doubles squares = read<Doubles, kValid>(m.squares + at) - sum * shift;
-      write<kValid>(m.spreads + out,
-                    freedom > 0 ? floats(keep(~(squares < 0), squares * scale)) : Singles{});
+      const Doubles variance = keep(~(squares < 0), squares * scale);
+      const Doubles spread = m.root ? square_root(variance) : variance;
+      write<kValid>(m.spreads + out, freedom > 0 ? floats(spread) : Singles{});
       if (!m.centres) return;
       const Doubles first = doubles(read<Singles, kValid>(m.firsts + at));
       const Singles centre = floats(first + shift);

@@ -2,6 +2,7 @@
 // the ids alone, never on the number of threads.
 #pragma once
 
+#include "hubs.h"
 #include "tasks.h"
 
 namespace jaxops {
@@ -75,9 +76,7 @@ class Reduction {
   void by_scatter() {
     const int64_t segments = w_.out.rows, table_bytes = segments * row_bytes_;
     const int64_t tasks = task_count(w_.edges * row_bytes_, w_.edges);
-    // Slabs of a few thousand edges also keep the rounding error of a long sum small.
-    const int64_t most =
-        std::min<int64_t>({std::max(tasks, w_.edges / 4096), w_.edges / (4 * segments), 2048});
+    const int64_t most = std::min(tasks, w_.edges / (4 * segments));
     int64_t slabs = 1;
     while (table_bytes <= 4 << 20 && 2 * slabs <= most) slabs *= 2;
     const int64_t sharing = (std::min(workers_.threads(), tasks) + slabs - 1) / slabs;
@@ -95,12 +94,18 @@ class Reduction {
       tables[0] = {w_.out.data, w_.tallies, w_.counted ? scratch.take<int32_t>(segments) : nullptr};
     }
 
+    auto start = [&](int64_t slab) { return part_start(w_.edges, slabs, slab); };
+    std::vector<Hubs> hubs(slabs);
+    std::vector<Partials> spares(slabs);
+    for (int64_t i = 0; i < slabs && w_.rounds(); ++i) {
+      hubs[i] = Hubs(w_.out.index, start(i), start(i + 1), segments);
+      if (const int64_t rows = hubs[i].segments.size()) spares[i] = allocate(scratch, rows, false);
+    }
+
     workers_.run(slabs * ranges, [&](int64_t task) {
-      const int64_t slab = task / ranges, low = bounds[task % ranges],
-                    high = bounds[task % ranges + 1];
-      loops_.clear(w_, tables[slab], low, high - low);
-      loops_.scatter(w_, tables[slab], part_start(w_.edges, slabs, slab),
-                     part_start(w_.edges, slabs, slab + 1), low, high);
+      const int64_t slab = task / ranges, range = task % ranges;
+      scatter(tables[slab], hubs[slab], spares[slab], start(slab), start(slab + 1), bounds[range],
+              bounds[range + 1]);
     });
     if (in_place && slabs == 1 && !w_.counted) return;
     const int64_t parts = task_count(slabs * table_bytes, segments);
@@ -110,6 +115,28 @@ class Reduction {
       for (int64_t i = 1; i < slabs; ++i) loops_.merge(w_, tables[0], low, tables[i], low, count);
       loops_.finish(w_, low, tables[0], low, count);
     });
+  }
+
+  // Reduces those of edges [begin, end) whose segment is in [low, high) into `table`.
+  void scatter(Partials table, const Hubs& hubs, Partials spares, int64_t begin, int64_t end,
+               int64_t low, int64_t high) const {
+    auto is_mine = [&](int64_t segment) { return low <= segment && segment < high; };
+    const Partials sums{table.values};  // counts are exact, and stay where they are
+    loops_.clear(w_, table, low, high - low);
+    for (size_t i = 0; i < hubs.segments.size(); ++i) {
+      if (is_mine(hubs.segments[i])) loops_.clear(w_, spares, i, 1);
+    }
+    for (const Flush& flush : hubs.flushes) {
+      if (!is_mine(flush.segment)) continue;
+      loops_.scatter(w_, table, begin, flush.edge, low, high);
+      loops_.merge(w_, spares, flush.spare, sums, flush.segment, 1);
+      loops_.clear(w_, sums, flush.segment, 1);
+      begin = flush.edge;
+    }
+    loops_.scatter(w_, table, begin, end, low, high);
+    for (size_t i = 0; i < hubs.segments.size(); ++i) {
+      if (is_mine(hubs.segments[i])) loops_.merge(w_, sums, hubs.segments[i], spares, i, 1);
+    }
   }
 
   // Bounds of ranges of segments that hold about equally many edges, judging by a sample.

@@ -40,6 +40,11 @@ struct Work {
   int64_t fill = 0;            // the bits of an empty segment's result, in the accumulator's type
   int32_t* tallies = nullptr;  // the second result of kMaxCount and kMaxFirst
   int32_t* counts = nullptr;   // the second result of a mean
+
+  // Whether a reduction's error grows with the number of terms that are added in turn.
+  __attribute__((always_inline)) bool rounds() const {
+    return op == Op::kSum && type != Type::kI32 && type != Type::kI64;
+  }
 };
 
 // Consecutive rows of partial results. `tallies` and `counts` are null where unused.
@@ -79,6 +84,7 @@ struct Reducer {
 // The results of a variance, and scratch for the segments that have rows: each gets a slot.
 struct Moments {
   int64_t ddof;
+  bool root;  // whether `spreads` takes standard deviations, which float32 holds for any rows
   float *spreads, *centres, *rests;  // the last two may be null
   int32_t *counts, *slots;           // by segment
   int32_t* owners;                   // by slot, like the rest

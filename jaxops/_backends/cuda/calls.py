@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends import compositions, ffi, xla
+from jaxops._backends import compositions, ffi, sparse, xla
 from jaxops._backends.cuda import launches
 from jaxops._backends.cuda.launches import Arrays
 from jaxops._backends.target import Target
@@ -20,8 +20,15 @@ _SIGN = np.uint32(2**31)
 
 
 def run(kernel: Kernel, target: Target) -> Results:
+    if results := sparse.run_on_used_rows(kernel, functools.partial(run, target=target), _copies):
+        return results
     pairs = zip(_compute(kernel, target), kernel.results(), strict=True)
     return [result.reshape(like.shape).astype(like.dtype) for result, like in pairs]
+
+
+def _copies(k: Contract, table: jax.Array) -> bool:
+    converts = table is not k.gate_edge and table.dtype.name not in DTYPES
+    return converts or ffi.is_shared_in_part(k, table)
 
 
 def _compute(kernel: Kernel, target: Target) -> Results:
@@ -46,9 +53,11 @@ def _sum(k: Contract, target: Target) -> jax.Array:
     """Only sums of floats depend on the order of atomic operations."""
     arrays, onto = _flat(k), "sources" if k.output == "x" else "ids"
     # The launches are right in any order, so even a false promise could only cost repeatability.
-    if target.deterministic and not (onto == "ids" and target.surely_in_order):
-        arrays = _sorted(arrays, onto)
-    return launches.reduce(arrays, _sizes(k), "product", "sum", onto_sources=onto == "sources")
+    is_sorted = onto == "ids" and target.surely_in_order and k.shape[: k.axis] == k.ids.shape[:-1]
+    if target.deterministic and not is_sorted:
+        arrays, is_sorted = _sorted(arrays, onto), True
+    options = {"onto_sources": onto == "sources", "may_have_hubs": not is_sorted}
+    return launches.reduce(arrays, _sizes(k), "product", "sum", **options)
 
 
 def _sorted(arrays: Arrays, by: str) -> Arrays:
@@ -89,5 +98,5 @@ def _flat(k: Contract, without: tuple[str, ...] = ()) -> Arrays:
 
 
 def _sizes(k: Contract) -> launches.Sizes:
-    nodes = math.prod((k.shape if k.x is None else k.x.shape)[: k.axis + 1])
-    return launches.Sizes(nodes, ffi.all_segments(k), math.prod(k.features))
+    nodes = k.ids.size if k.sources is None else math.prod(k.table_rows("sources"))
+    return launches.Sizes(nodes, math.prod(k.table_rows("ids")), math.prod(k.features))

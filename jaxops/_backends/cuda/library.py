@@ -21,9 +21,9 @@ HANDLER = "jaxops_launch"
 STAGES = ("initialize", "execute")
 # In the order of `Arguments` in terms.cuh.
 WORDS = (
-    *("ids", "sources", "numbers", *TYPED, "out", "carry_ids", "carry"),
+    *("ids", "sources", "numbers", *TYPED, "out", "carry_ids", "carry", "hubs"),
     *("edges", "nodes", "segments", "width", "heads"),
-    *("lane_bits", "strips", "copies", "onto_sources", "negated"),
+    *("lane_bits", "strips", "copies", "onto_sources", "negated", "samples", "settles"),
 )
 _MOST_BLOCKS = 2**31 - 1
 _DIRECTORY = pathlib.Path(__file__).parent

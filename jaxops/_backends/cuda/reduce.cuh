@@ -135,9 +135,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) jaxops_kernel(const Ar
   int target = target_before(targets, first);
 
   const int64 size = a.onto_sources ? a.nodes : a.segments;
-  Total* const table = a.out + group % unsigned(a.copies) * size * a.width + place.column;
+  const int64 copy = group % unsigned(a.copies) * size;
   const auto flush = [&](int to, const Totals& run) {
-    if (active && to >= 0) combine_atomically(table + to * a.width, run);
+    if (!active || to < 0) return;
+    const int64 mark = kTerm == Term::product && a.hubs ? marks(a)[copy + to] : 0;
+    if (!mark) return combine_atomically(a.out + (copy + to) * a.width + column, run);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) {
+      atomicAdd(a.hubs + (mark - 1) * a.width + column + k, double(run.at[k]));
+    }
   };
   const auto carry = [&](int slot, int to, const Totals& run) {
     if (!a.carry) return flush(to, run);  // the only tile

@@ -15,6 +15,7 @@ struct Arguments {
   Total* out;
   int* carry_ids;
   Total* carry;
+  double* hubs;  // see hubs.cuh; null: there are none
   int64 edges, nodes, segments, width;
   int64 heads;         // weights per edge, each for width / heads columns
   int64 lane_bits;     // a group has 2^lane_bits lanes
@@ -22,7 +23,14 @@ struct Arguments {
   int64 copies;        // of the table, in out
   int64 onto_sources;  // whether the table has a row per node, and not per segment
   int64 negated;       // whether keys are those of minus the product
+  int64 samples;       // rows of hubs
+  int64 settles;       // which of its two steps hubs.cuh takes
 };
+
+// For each row of `out`, 1 + the number of its row of `hubs`, or 0. They lie behind those rows.
+JAXOPS_INLINE unsigned* marks(const Arguments& a) {
+  return reinterpret_cast<unsigned*>(a.hubs + a.samples * a.width);
+}
 
 // One lane's columns of a row.
 template <class T> struct alignas(kVector < 4 ? 4 * kVector : 16) Columns {

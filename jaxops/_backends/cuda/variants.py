@@ -14,7 +14,7 @@ TYPED = ("x", "y", "weights", "gate_x", "gate_weights", "gate_best", "gate_edge"
 class Variant(NamedTuple):
     """One compiled kernel."""
 
-    file: Literal["reduce", "dot"]
+    file: Literal["reduce", "dot", "hubs"]
     dtypes: tuple[tuple[str, str], ...]  # of the operands in `TYPED` that are present
     threads: int
     vector: int  # the columns that a lane takes

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _kernels as kernels
-from jaxops._arrays import MAX_ROWS, expand, identity, in_range
-from jaxops._backends import blocks, compositions
+from jaxops._arrays import MAX_ROWS, accumulator, expand, identity, in_range
+from jaxops._backends import blocks, compositions, sparse
 from jaxops._backends.target import Target
 from jaxops._backends.xla.combining import accumulate
 from jaxops._backends.xla.edges import Edges, gate, terms
@@ -19,6 +19,13 @@ from jaxops._kernels import Contract, Extremum, Kernel, Results
 
 
 def run(k: Kernel, target: Target) -> Results:
+    def copies(_: Kernel, table: jax.Array) -> bool:
+        """XLA's CPU back end converts a whole table of narrow floats before a loop reads it."""
+        return target.on_cpu and accumulator(table.dtype) != table.dtype
+
+    again = functools.partial(run, target=target)
+    if target.devices == 1 and (results := sparse.run_on_used_rows(k, again, copies)):
+        return results
     like = k.results()[0]
     match k:
         case Contract() if k.onto_table:

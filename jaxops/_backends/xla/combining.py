@@ -1,22 +1,25 @@
-"""Combines a row per edge into a table: accurately, and without queues of atomic operations.
+"""Combines a row per edge into a table: accurately, and without queues of atomic operations."""
 
-A sorted segment must not add many rows in turn, which drifts. So the rows of each block's largest
-id, its leader, go to a spare row that joins the table afterwards. That is right in any order. For
-unsorted ids in few segments, dealing the rows over copies of the table does the same.
-"""
-
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxops._arrays import MAX_ROWS, Combiner, expand, identity, in_range, is_symbolic
+from jaxops._arrays import Combiner, expand, identity, in_range, is_symbolic
+from jaxops._backends.target import Target
 from jaxops._backends.xla import tuning
 from jaxops._backends.xla.edges import Edges, Rows, masked, onto
 from jaxops._backends.xla.indexing import PAIR, REDUCE, in_blocks, positions, scatter, take
 from jaxops._backends.xla.runs import combine_in_order
+from jaxops._backends.xla.spares import (
+    SampledSpares,
+    SortedSpares,
+    Spares,
+    block_length,
+    sample_places,
+)
 from jaxops._kernels import Contract
 
 
@@ -27,9 +30,7 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
     if table.size == 0 or k.ids.size == 0:
         return table.squeeze(edges.axis)
     rounds = op in ("sum", "prod") and jnp.issubdtype(like.dtype, jnp.inexact)
-    fixed = not is_symbolic(edges.count, size, edges.width)
-    long = onto(k) == "ids" and (not fixed or edges.count > tuning.SERIAL_ROWS)
-    one_pass = functools.partial(_in_one_pass, op, table, edges, rows, rounds or not target.on_cpu)
+    index, hint = getattr(masked(k), onto(k)), _may_hint(k, target)
 
     def in_order(table: jax.Array, chunk: Contract, place: jax.Array) -> jax.Array:
         values = rows(chunk, edges.numbers(place))
@@ -37,93 +38,172 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
         shared = [axis for axis in range(k.axis) if table.shape[axis] == 1]
         return PAIR[op](table, lax.expand_dims(REDUCE[op](tables, shared), shared))
 
+    def scattered(spares: type[Spares] | None) -> jax.Array:
+        slots = _Slots(op, table, index, target, spares, copies=rounds or not target.on_cpu)
+        if _suits_dense(edges):
+            return _densely(slots, index, rows(k, edges.numbers(positions(index))))
+
+        def step(tables: list[jax.Array], chunk: Contract, place: jax.Array) -> list[jax.Array]:
+            values = rows(chunk, edges.numbers(place))
+            return slots.add(tables, getattr(chunk, onto(k)), place, values, hint=hint)
+
+        least = size // 4 if target.devices > 1 else 0
+        return slots.join(edges.fold(step, slots.empty(), least))
+
     if rounds and target.deterministic:  # each step pays for the whole table, so they are long
-        table = edges.fold(in_order, table, least=size // 4 + 1)
-    elif long and fixed and target.platform == "cuda" and _suits_dense(edges):
-        values = rows(k, edges.numbers(positions(k.ids)))
-        table = _densely(op, table, masked(k).ids, values, tuning.DENSE_LEVELS)
-    elif long and fixed and rounds and target.on_cpu and target.devices == 1:
-        # On a CPU a branch makes nobody wait, and leaders double the time of narrow rows.
-        table = lax.cond(_may_fill_a_block(k), lambda: one_pass(True), lambda: one_pass(False))
-    else:
-        table = one_pass(long and rounds)
+        return edges.fold(in_order, table, least=size // 4 + 1).squeeze(edges.axis)
+    plain = _Slots(op, table, index, target, None, copies=True)
+    is_fixed = not is_symbolic(plain.count, size)
+    if not (rounds and op == "sum") or (is_fixed and plain.count <= tuning.LONGEST_BLOCK):
+        return scattered(None).squeeze(edges.axis)
+    is_sorted = target.surely_in_order and onto(k) == "ids" and not plain.shared
+    spares: type[Spares] = SortedSpares if is_sorted else SampledSpares
+    if target.on_cpu and is_fixed:
+        # `lax.cond` needs no host sync on a CPU, and spare rows double the time for narrow rows.
+        table = lax.cond(plain.may_drift(), lambda: scattered(spares), lambda: scattered(None))
+    else:  # dense reductions of sorted ids are accurate as they are
+        table = scattered(None if is_sorted and _suits_dense(edges) else spares)
     return table.squeeze(edges.axis)
+
+
+def _may_hint(k: Contract, target: Target) -> bool:
+    return onto(k) == "ids" and target.platform == "cuda" and target.in_order and tuning.MAY_HINT
 
 
 def _suits_dense(edges: Edges) -> bool:
     k, target = edges.whole, edges.target
+    if target.platform != "cuda" or k.sources is not None:
+        return False
+    if is_symbolic(edges.count, k.segments, edges.width) or edges.count <= tuning.SERIAL_ROWS:
+        return False
     queues = target.dense or (target.in_order and edges.width <= tuning.NARROW)
-    return k.sources is None and (queues or edges.count > tuning.LONG_SEGMENT * k.segments)
+    return queues or edges.count > tuning.LONG_SEGMENT * k.segments
 
 
-def _may_fill_a_block(k: Contract) -> jax.Array:
-    """False only if every block has two different ids among those that are sampled."""
-    block, sample = tuning.SERIAL_ROWS // tuning.SAMPLED, (..., slice(None, None, tuning.SAMPLED))
-    sources = None if k.sources is None else k.sources[sample]
-    ids = masked(k.replace(ids=k.ids[sample], sources=sources)).ids
-    ids = ids[..., : ids.shape[-1] // block * block].reshape(-1, block)
-    return jnp.any(ids.max(-1) <= jnp.where(ids < 0, MAX_ROWS, ids).min(-1))
+class _Slots:
+    """The rows that edges are scattered into: copies of the table, and behind them spare rows.
+
+    Where segments are few, edges are dealt over the copies in turn. `index` is
+    `(*batch, shards, edges)`, and `table` has size 1 on the axes that share it.
+    """
+
+    def __init__(
+        self,
+        op: Combiner,
+        table: jax.Array,
+        index: jax.Array,
+        target: Target,
+        spares: type[Spares] | None,
+        copies: bool,
+    ) -> None:
+        self.op, self.table, self.target, self.axis = op, table, target, index.ndim - 1
+        self.size, self.length = table.shape[self.axis], index.shape[-1]
+        # Entries of a batch that add into one table count as one long list of edges.
+        self.shared = [a for a in range(self.axis - 1) if table.shape[a] != index.shape[a]]
+        self.count = self.length * math.prod(index.shape[axis] for axis in self.shared)
+        moved = jnp.moveaxis(index, self.shared, range(self.axis - len(self.shared), self.axis))
+        self.index = moved.reshape(*table.shape[: self.axis - 1], index.shape[-2], self.count)
+        self.copies = _copies(self.count, self.size) if copies else 1
+        self.spares = spares and spares(self.index)
+        self.own = self.copies * self.size
+        # A CPU skips a row faster than it copies a wide table, so its spare rows are a second one.
+        width = math.prod(table.shape[self.axis + 1 :])
+        self.apart = target.on_cpu and not is_symbolic(width) and width > tuning.NARROW
+
+    def may_drift(self) -> jax.Array:
+        """Whether, judging by a sample, some row of the copies takes thousands of edges."""
+        places = sample_places(self.index, tuning.HUB_STRIDE)
+        slots = self._dealt(take(self.index, places), places, places)
+        buckets = min(self.own, 16 * places.shape[-1])
+        hits = jnp.zeros((*places.shape[:-1], buckets), np.int32)
+        slots = jnp.where(slots < 0, -1, lax.rem(slots, np.int32(buckets)))
+        hits = scatter("sum", hits, slots, jnp.ones_like(slots))
+        return hits.max() >= tuning.HUB_HITS
+
+    def empty(self) -> list[jax.Array]:
+        sizes = [self.own]
+        if self.spares:
+            spare = math.prod(self.spares.owners.shape[-2:])
+            sizes = [self.own, spare] if self.apart else [self.own + spare]
+        before, after = self.table.shape[: self.axis], self.table.shape[self.axis + 1 :]
+        return [jnp.full((*before, n, *after), identity(self.op, self.table.dtype)) for n in sizes]
+
+    def add(
+        self,
+        tables: list[jax.Array],
+        index: jax.Array,
+        place: jax.Array,
+        rows: jax.Array,
+        hint: bool = False,
+        turn: jax.Array | None = None,
+    ) -> list[jax.Array]:
+        """Scatters the rows of the edges at `place`. `turn` numbers them, if `place` skips some."""
+        if not self.spares and self.copies == 1:
+            return [scatter(self.op, tables[0], index, rows, hint)]
+        entry = jnp.zeros_like(place)
+        for axis in self.shared:
+            entry = entry * jnp.int32(place.shape[axis]) + lax.broadcasted_iota(
+                np.int32, place.shape, axis
+            )
+        place += entry * jnp.int32(self.length)
+        slots = [self._dealt(index, place, place if turn is None else turn)]
+        if self.spares:
+            spare = self.spares.find(index, place)
+            shard = lax.broadcasted_iota(np.int32, spare.shape, self.axis - 1)
+            number = shard * jnp.int32(self.spares.owners.shape[-1]) + spare
+            slots = [
+                jnp.where(spare < 0, slots[0], -1 if self.apart else jnp.int32(self.own) + number)
+            ]
+            slots += [jnp.where(spare < 0, -1, number)] * self.apart
+        return [scatter(self.op, *pair, rows, hint) for pair in zip(tables, slots, strict=True)]
+
+    def join(self, tables: list[jax.Array], again: bool = True) -> jax.Array:
+        """Combines the copies and the spare rows into one table."""
+        axis, features = self.axis, self.table.shape[self.axis + 1 :]
+        if self.spares and not self.apart:
+            tables = lax.split(tables[0], (self.own, tables[0].shape[axis] - self.own), axis)
+        table = tables[0]
+        if self.copies > 1:
+            copies = table.reshape(*table.shape[:axis], self.copies, self.size, *features)
+            table = REDUCE[self.op](copies, (axis,))
+        if not self.spares:
+            return table
+        owners = self.spares.owners
+        rows = tables[1].reshape(*owners.shape, *features)
+        if not (again and (is_symbolic(self.count) or self.count > tuning.LONGEST_BLOCK**2)):
+            return scatter(self.op, table, owners, rows)
+        # One segment may own so many spare rows that they need spare rows themselves.
+        slots = _Slots(self.op, table, owners, self.target, type(self.spares), copies=False)
+        sums = slots.join(slots.add(slots.empty(), owners, positions(owners), rows), again=False)
+        return PAIR[self.op](table, sums)
+
+    def _dealt(self, index: jax.Array, place: jax.Array, turn: jax.Array) -> jax.Array:
+        slot = index
+        if self.copies > 1:
+            if self.target.on_cpu:  # which keeps one copy in its cache at a time
+                turn = lax.div(place, np.int32(block_length(self.count)))
+            slot += lax.rem(turn, np.int32(self.copies)) * self.size
+        return jnp.where(in_range(index, self.size), slot, -1)
 
 
-def _in_one_pass(
-    op: Combiner, table: jax.Array, edges: Edges, rows: Rows, dealing: bool, leading: bool
-) -> jax.Array:
-    """Scatters into the table's copies and, behind them, the leaders' spare rows."""
-    k, target, axis = edges.whole, edges.target, edges.axis + 1
-    size, fixed = table.shape[axis], not is_symbolic(edges.count, edges.width)
-    copies = _copies(edges.count, size) if dealing else 1
-    root = 1 << math.isqrt(edges.count - 1).bit_length() if fixed else 1
-    block = min(max(root, tuning.SERIAL_ROWS), tuning.LONGEST_BLOCK)
-    leaders = in_blocks(masked(k).ids, axis, block, -1).max(-1)
-    own, spare = copies * size, edges.shards * leaders.shape[-1] * leading
-    # A CPU skips a row faster than it copies a wide table, so its spare rows are a second table.
-    apart = leading and target.on_cpu and fixed and edges.width > tuning.NARROW
-    hint = onto(k) == "ids" and target.platform == "cuda" and target.in_order and tuning.MAY_HINT
-
-    def step(tables: list[jax.Array], chunk: Contract, place: jax.Array) -> list[jax.Array]:
-        slot = index = getattr(chunk, onto(k))
-        in_block = lax.div(place, jnp.int32(block))
-        if leading or copies > 1:  # a CPU keeps one copy in its cache at a time
-            slot = _dealt(index, in_block if target.on_cpu else place, copies, size)
-        slots = [slot]
-        if leading:
-            leads = (index == take(leaders, in_block)) & (index >= 0)
-            number = edges.numbers(in_block, leaders.shape[-1])
-            slots = [jnp.where(leads, -1 if apart else jnp.int32(own) + number, slot)]
-            slots += [jnp.where(leads, number, -1)] * apart
-        values = rows(chunk, edges.numbers(place))
-        return [scatter(op, *pair, values, hint) for pair in zip(tables, slots, strict=True)]
-
-    tables = [_empty(op, table, axis, n) for n in ([own, spare] if apart else [own + spare])]
-    tables = edges.fold(step, tables, least=size // 4 if target.devices > 1 else 0)
-    table, spares = tables if apart else lax.split(tables[0], (own, spare), axis)
-    table = _joined_copies(op, table, axis, copies)
-    if not leading:
-        return table
-    spares = spares.reshape(*leaders.shape, *table.shape[axis + 1 :])
-    if fixed and leaders.shape[-1] <= tuning.LONGEST_BLOCK:
-        return scatter(op, table, leaders, spares)
-    return _densely(op, table, leaders, spares, levels=2)
-
-
-def _densely(
-    op: Combiner, table: jax.Array, index: jax.Array, rows: jax.Array, levels: int
-) -> jax.Array:
-    """Combines the leaders' rows by masked reductions, at the price of a second read."""
-    axis, count, block = index.ndim - 1, index.shape[-1], tuning.DENSE_BLOCK
-    if levels and (is_symbolic(count) or count > tuning.SERIAL_ROWS):
-        blocks = in_blocks(index, axis, block, -1)
-        leaders = blocks.max(-1)
-        led = expand(blocks == leaders[..., None], rows.ndim + 1)
-        kept = jnp.where(led, in_blocks(rows, axis, block, 0), identity(op, rows.dtype))
-        leads = index == take(leaders, positions(index) // block)
-        table = _densely(op, table, jnp.where(leads, -1, index), rows, 0)
-        return _densely(op, table, leaders, REDUCE[op](kept, (index.ndim,)), levels - 1)
-    if (copies := _copies(count, size := table.shape[axis])) == 1:
-        return scatter(op, table, index, rows)
-    slots = _dealt(index, positions(index), copies, size)
-    tables = scatter(op, _empty(op, table, axis, copies * size), slots, rows)
-    return PAIR[op](table, _joined_copies(op, tables, axis, copies))
+def _densely(slots: _Slots, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """Reduces the rows of each block's largest id without atomics, by reading them twice."""
+    tables, axis, block, span = slots.empty(), slots.axis, tuning.DENSE_BLOCK, 1
+    # Spare rows already spread the atomic operations that further levels would save.
+    for _ in range(1 if slots.spares else tuning.DENSE_LEVELS):
+        if index.shape[-1] <= tuning.SERIAL_ROWS:
+            break
+        blocks, turn = in_blocks(index, axis, block, -1), positions(index)
+        largest = blocks.max(-1)
+        is_largest = expand(blocks == largest[..., None], rows.ndim + 1)
+        kept = jnp.where(
+            is_largest, in_blocks(rows, axis, block, 0), identity(slots.op, rows.dtype)
+        )
+        others = jnp.where(index == take(largest, turn // block), -1, index)
+        tables = slots.add(tables, others, turn * span, rows, turn=turn)
+        index, rows, span = largest, REDUCE[slots.op](kept, (index.ndim,)), span * block
+    turn = positions(index)
+    return slots.join(slots.add(tables, index, turn * span, rows, turn=turn))
 
 
 def _copies(count: int, size: int) -> int:
@@ -131,17 +211,3 @@ def _copies(count: int, size: int) -> int:
         return 1
     copies = min(count // (tuning.ROWS_PER_SLOT * size), tuning.SERIAL_ROWS)
     return copies if copies >= tuning.FEWEST_COPIES else 1
-
-
-def _dealt(index: jax.Array, turn: jax.Array, copies: int, size: int) -> jax.Array:
-    slot = index + lax.rem(turn, jnp.int32(copies)) * size if copies > 1 else index
-    return jnp.where(in_range(index, size), slot, -1)
-
-
-def _empty(op: Combiner, like: jax.Array, axis: int, size: int) -> jax.Array:
-    return jnp.full((*like.shape[:axis], size, *like.shape[axis + 1 :]), identity(op, like.dtype))
-
-
-def _joined_copies(op: Combiner, slots: jax.Array, axis: int, copies: int) -> jax.Array:
-    shape = (*slots.shape[:axis], copies, slots.shape[axis] // copies, *slots.shape[axis + 1 :])
-    return slots if copies == 1 else REDUCE[op](slots.reshape(shape), (axis,))

@@ -13,7 +13,7 @@ from jax import lax
 from jaxops._arrays import expand, in_range, is_symbolic
 from jaxops._backends.target import Target
 from jaxops._backends.xla import tuning
-from jaxops._backends.xla.indexing import positions, take
+from jaxops._backends.xla.indexing import carried, positions, take
 from jaxops._kernels import Contract
 
 # Gives a row for each edge of a chunk, from the chunk and its edges' numbers.
@@ -79,7 +79,7 @@ class Edges:
         """Returns `rows` for every edge, and 0 for padding."""
 
         def step(out: jax.Array, chunk: Contract, place: jax.Array) -> jax.Array:
-            new = rows(chunk, self.numbers(place)).astype(like.dtype)
+            new = rows(chunk, self.numbers(place)).astype(like.dtype).view(out.dtype)
             real = expand(in_range(chunk.ids, chunk.segments), out.ndim)
             if place.shape[-1] == self.count:
                 return jnp.where(real, new, out)
@@ -89,13 +89,17 @@ class Edges:
                 out, jnp.where(real, new, kept), start, chunk.axis
             )
 
-        out = jnp.zeros(like.shape, like.dtype)
-        return self.fold(step, self._split(out)).reshape(like.shape) if out.size else out
+        if like.size == 0:
+            return jnp.zeros(like.shape, like.dtype)
+        out = jnp.zeros(
+            like.shape, like.dtype if self.whole.sources is None else carried(like.dtype)
+        )
+        return self.fold(step, self._split(out)).reshape(like.shape).view(like.dtype)
 
-    def numbers(self, place: jax.Array, per_shard: int | None = None) -> jax.Array:
+    def numbers(self, place: jax.Array) -> jax.Array:
         """Turns places within a shard into numbers that go on from shard to shard."""
         shard = lax.broadcasted_iota(np.int32, place.shape, self.axis)
-        return shard * jnp.int32(self.count if per_shard is None else per_shard) + place
+        return shard * jnp.int32(self.count) + place
 
     def _split(self, array: jax.Array) -> jax.Array:
         batch, features = array.shape[: self.axis], array.shape[self.axis + 1 :]

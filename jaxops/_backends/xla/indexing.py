@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._arrays import Combiner
+from jaxops._arrays import Combiner, accumulator
 
 PAIR = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 REDUCE: dict[Combiner, Callable[..., jax.Array]] = {
@@ -54,6 +54,16 @@ def scatter(
     dimensions = lax.ScatterDimensionNumbers(*numbers)
     out = _SCATTER[op](*operands, dimensions, indices_are_sorted=in_order, mode="drop")
     return lax.expand_dims(out, shared)
+
+
+def carried(dtype: np.dtype) -> np.dtype:
+    """The dtype in which a loop holds a result of `dtype` that it fills piece by piece.
+
+    XLA's CPU back end would convert a whole array of narrow floats on every trip, so those are held
+    as their bits.
+    """
+    is_narrow = accumulator(dtype) != dtype
+    return jnp.dtype(f"uint{jnp.finfo(dtype).bits}") if is_narrow else dtype
 
 
 def positions(index: jax.Array) -> jax.Array:

@@ -2,11 +2,16 @@
 
 import jax
 
-# The most rows of a sorted segment that are added one after another. 2^20 rows of 0.1 then sum to
-# within 1.4e-5. Blocks grow to LONGEST_BLOCK with the input, before a further level is added.
+# A long sum is added in blocks, of SERIAL_ROWS edges at first, which grow to LONGEST_BLOCK with the
+# input. 2^20 rows of 0.1 then sum to within 1.4e-5.
 SERIAL_ROWS = 1024
 LONGEST_BLOCK = 4096
-SAMPLED = 31  # a CPU looks at one id in this many to see whether any run is that long
+SPARE_STRIDE = 128  # for unsorted ids, one edge in this many has a spare row
+
+# A CPU uses spare rows only if HUB_HITS ids are equal among one in HUB_STRIDE. A segment of 10,000
+# rows escapes that with a chance of 1e-7, and one of 256 rows causes it with a chance of 1e-9.
+HUB_STRIDE = 256
+HUB_HITS = 12
 
 # Unsorted ids are dealt over copies of the table, so that a slot gets this many rows on average.
 # Fewer than FEWEST_COPIES are not worth the pass that joins them.

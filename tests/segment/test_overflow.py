@@ -1,0 +1,137 @@
+"""No real row is dropped unless the caller asks, however the program is transformed."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType
+
+import jaxops
+from jaxops import Segments
+
+from .test_sharding import both_kinds, make_mesh
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+X = np.float32([1, 2, 3, 4])
+FITS, OVERFLOWS = np.int32([0, 0, 1, 1]), np.int32([0, 0, 0, 1])
+FAILURE = (ValueError, jax.errors.JaxRuntimeError)
+
+
+def to_dense(x, ids, **options):
+    return jaxops.segment_to_dense(x, ids, 2, max_length=2, **options)[0].sum()
+
+
+def mask_alone(x, ids, **options):
+    mask = jaxops.segment_to_dense(x, ids, 2, max_length=2, **options)[1]
+    return mask.all().astype(x.dtype) * x.sum()
+
+
+def from_dense(x, ids, **options):
+    return jaxops.segment_from_dense(jnp.full((2, 2), x.sum() / 4), ids, **options).sum()
+
+
+def from_keys(x, ids, **options):
+    segments, _ = Segments.from_keys(jnp.cumsum(ids == 0), 2, **options)
+    return jaxops.segment_sum(x, segments).sum()
+
+
+each_op = pytest.mark.parametrize("op", [to_dense, mask_alone, from_dense, from_keys])
+
+
+def assert_checks(function, *others):
+    """The fitting ids pass, the others raise, and the program still works afterwards."""
+    function = jax.jit(function)
+    expected = function(X, FITS, *others)
+    with pytest.raises(FAILURE, match=r'has 3 .*(max_length|num_segments)=2.*overflow="drop"'):
+        jax.block_until_ready(function(X, OVERFLOWS, *others))
+    np.testing.assert_array_equal(function(X, FITS, *others), expected)
+    return expected
+
+
+@each_op
+def test_under_jit_and_grad(op):
+    assert assert_checks(op) == 10
+    assert assert_checks(jax.grad(op)).tolist() == [1, 1, 1, 1]
+
+
+@each_op
+def test_under_vmap_and_scan(op):
+    def batches(ids):
+        return jnp.stack([FITS, ids, FITS])
+
+    assert_checks(lambda x, ids: jax.vmap(op, (None, 0))(x, batches(ids)))
+    assert_checks(lambda x, ids: jax.lax.map(lambda ids: op(x, ids), batches(ids)))
+
+
+def test_with_no_compiled_kernel():
+    assert assert_checks(functools.partial(to_dense, implementation="xla")) == 10
+
+
+def test_under_vmap_with_no_jit():
+    with pytest.raises(ValueError, match="3 rows"):
+        jax.vmap(to_dense, (None, 0))(X, np.stack([FITS, OVERFLOWS]))
+
+
+@both_kinds
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_on_a_mesh(kind, implementation):
+    def sharded(x, ids):
+        place = jax.reshard if kind == AxisType.Explicit else jax.lax.with_sharding_constraint
+        return to_dense(*place((x, ids), jax.P("d")), implementation=implementation)
+
+    with jax.set_mesh(make_mesh(kind)):
+        assert assert_checks(sharded) == 10
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_one_device_of_a_shard_map_does_not_leave_the_others_waiting(implementation):
+    @jax.shard_map(
+        mesh=make_mesh(AxisType.Auto, (2,)), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P()
+    )
+    def total(x, ids):
+        return jax.lax.psum(to_dense(x, ids, implementation=implementation), "d")
+
+    assert assert_checks(lambda x, ids: total(x, jnp.concatenate([FITS, ids]))) == 20
+
+
+@each_op
+def test_where_no_check_can_run_tracing_refuses(op):
+    with pytest.raises(ValueError, match=r'exported.*overflow="drop"'):
+        jax.export.export(jax.jit(op))(X, FITS)
+    with jaxops.plain_jax(), pytest.raises(ValueError, match=r'plain_jax.*overflow="drop"'):
+        jax.make_jaxpr(op)(X, FITS)
+    exported = jax.export.export(jax.jit(functools.partial(op, overflow="drop")))(X, FITS)
+    assert exported.call(X, FITS) == 10
+
+
+def test_shapes_that_rule_an_overflow_out_need_no_check():
+    def program(x, ids):
+        dense, _ = jaxops.segment_to_dense(x, ids, 2, max_length=x.shape[0])
+        return jaxops.segment_from_dense(dense, ids), Segments.from_keys(ids, x.shape[0])[1]
+
+    assert "jaxops_check" not in str(jax.make_jaxpr(program)(X, FITS))
+    types = jax.export.symbolic_args_specs((X, FITS), "rows")
+    assert jax.export.export(jax.jit(program))(*types).call(X, OVERFLOWS)[0].tolist() == X.tolist()
+
+
+def test_the_compiled_check_leaves_a_program_cacheable(native):
+    assert "callback" not in jax.jit(to_dense).lower(X, FITS).as_text()
+
+
+@pytest.mark.parametrize(
+    ("make", "fine", "faulty"),
+    [
+        (Segments.from_lengths, [1, 3], [[2, 3], [0, 9], [-1, 2]]),
+        (Segments.from_offsets, [0, 4], [[0, 5], [3, 2], [-1, 2]]),
+        (Segments.from_starts, [0, 4], [[0, 5], [3, 2]]),
+    ],
+)
+def test_checkify_reports_what_is_clipped(make, fine, faulty):
+    checked = jax.jit(checkify.checkify(lambda array: make(array, 4)))
+    assert checked(np.int32(fine))[0].get() is None
+    for array in faulty:
+        assert make.__name__ in checked(np.int32(array))[0].get()

@@ -1,0 +1,175 @@
+"""Memory follows the work: a table is neither copied for a batch nor converted for a few rows."""
+
+import functools
+import resource
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+
+from . import catalogue
+from .test_memory import shaped, temporaries
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+DTYPES = [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn, jnp.int8]
+BATCH, ROWS, TABLE, WIDTH = 16, 5_000, 2_000_000, 64
+
+# The ops that read a few rows of a large table: the table's shape, and the call.
+READERS = {
+    "broadcast": ((TABLE, WIDTH), lambda t, x, i, j, **o: jaxops.segment_broadcast(t, i, **o)),
+    "from_dense": (
+        (TABLE // 4, 4, WIDTH),
+        lambda t, x, i, j, **o: jaxops.segment_from_dense(t, i, overflow="drop", **o),
+    ),
+    "dot by source": ((TABLE, WIDTH), lambda t, x, i, j, **o: jaxops.gather_dot(t, i, x, j, **o)),
+    "dot by target": ((TABLE, WIDTH), lambda t, x, i, j, **o: jaxops.gather_dot(x, j, t, i, **o)),
+    "matmul": ((TABLE // 4, WIDTH, 4), lambda t, x, i, j, **o: jaxops.segment_matmul(x, t, i, **o)),
+} | {
+    f"gather_{reduce}": (
+        (TABLE, WIDTH),
+        lambda t, x, i, j, reduce=reduce, **o: jaxops.gather_reduce(
+            t, i, j, 100, reduce=reduce, weights=x[:, 0], **o
+        ),
+    )
+    for reduce in ("sum", "mean", "weighted_mean", "max")
+}
+# Whether the rows and weights, the table's index and the other index are mapped.
+MAPPINGS = [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)]
+
+
+def with_gradient(function):
+    def both(*operands):
+        out, pullback = jax.vjp(function, *operands)
+        return out, pullback(out) if jnp.issubdtype(out.dtype, jnp.inexact) else None
+
+    return both
+
+
+def batched(operands, axes):
+    pairs = zip(operands, axes, strict=True)
+    return [a if axis is None else shaped(BATCH, *a.shape, dtype=a.dtype) for a, axis in pairs]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", READERS)
+def test_a_large_table_is_only_read(name, dtype, implementation):
+    shape, op = READERS[name]
+    if dtype == jnp.int8 and "dot" in name and implementation == "native":
+        implementation = None  # the kernels have no dot product of integers
+    op = functools.partial(op, implementation=implementation)
+    table, index = shaped(*shape, dtype=dtype), shaped(ROWS, dtype=np.int32)
+    others = (shaped(ROWS, WIDTH, dtype=dtype), index, index)
+    for axes in [None, *MAPPINGS]:
+        mapped = op if axes is None else jax.vmap(op, (None, *axes))
+        operands = others if axes is None else batched(others, axes)
+        # Any copy of the table takes a byte for each value at the least.
+        assert temporaries(with_gradient(mapped), table, *operands) < table.size, axes
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [n for n in catalogue.EVERY_OP if not n.startswith("pool")])
+def test_every_op_holds_a_few_arrays_of_its_own_size(name, dtype):
+    def op(inputs):
+        function, operands = catalogue.as_function(name, inputs)
+        return with_gradient(function)(*operands)
+
+    rows, segments, width = 2_000, 500, 16
+    inputs = catalogue.make_inputs(0, rows, segments, width)
+    inputs = jax.tree.map(
+        lambda a: shaped(*a.shape, dtype=dtype if a.dtype.kind == "f" else a.dtype), inputs
+    )
+    # The catalogue makes matrices and slots from its table, which are larger than the rows.
+    own = 4 * BATCH * max(rows * width, segments * width * width * (name == "matmul"))
+    for fields in (("x", "table", "weights"), ("ids", "sources"), inputs._fields):
+        axes = catalogue.Inputs(*(0 if field in fields else None for field in inputs._fields))
+        size = temporaries(jax.vmap(op, (axes,)), catalogue.Inputs(*batched(inputs, axes)))
+        assert size < (24 if name == "prod" else 8) * own, fields
+
+
+@pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
+def test_negative_sampling_shares_its_table(implementation):
+    def scores(x, y, sources, targets):
+        return jaxops.gather_dot(x, sources, y, targets, implementation=implementation)
+
+    table, index = shaped(100_000, 64), shaped(256, 512, dtype=np.int32)
+    both = with_gradient(jax.vmap(scores, (None, None, 0, 0)))
+    assert temporaries(both, table, table, index, index) < 4 * table.size * 4
+
+
+@pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
+def test_tables_of_two_dtypes(implementation):
+    x, y = shaped(10**6, 64, dtype=jnp.bfloat16), shaped(1000, 64)
+    index = shaped(20_000, dtype=np.int32)
+    dot = functools.partial(jaxops.gather_dot, implementation=implementation)
+    assert temporaries(with_gradient(dot), x, index, y, index) < x.size / 2
+
+
+def test_a_few_rows_convert_only_their_own_matrices():
+    x, matrices = shaped(8, 512, dtype=jnp.bfloat16), shaped(256, 512, 512, dtype=jnp.bfloat16)
+    size = temporaries(jaxops.segment_matmul, x, matrices, shaped(8, dtype=np.int32))
+    assert size < matrices.size / 3
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_few_rows_of_a_large_table_give_the_same_values(dtype, mapped, implementation):
+    names = ("sum", "broadcast", "dot", "gather_sum", "gather_max")
+    inputs = catalogue.make_inputs(rows=8, segments=40)
+    # Small whole numbers are exact in every dtype.
+    whole = jax.tree.map(lambda a: np.sign(a) if a.dtype.kind == "f" else a, inputs)
+    whole = whole._replace(ids=whole.ids // 8, sources=whole.sources // 8)
+    narrow = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, whole)
+
+    def evaluate(inputs, name):
+        def op(table, ids, sources):
+            own = inputs._replace(table=table, ids=ids, sources=sources)
+            return catalogue.call(name, own, implementation=implementation)
+
+        indices = inputs.ids, inputs.sources
+        if mapped:
+            op, indices = jax.vmap(op, (None, 0, 0)), [jnp.stack([i, i[::-1]]) for i in indices]
+        out, pullback = jax.vjp(lambda table: op(table, *indices), inputs.table)
+        return out, *pullback(jnp.ones_like(out))
+
+    for name in names:
+        actual, desired = (jax.jit(evaluate, static_argnums=1)(i, name) for i in (narrow, whole))
+        for a, b in zip(actual, desired, strict=True):
+            np.testing.assert_allclose(
+                np.float32(a), b, rtol=float(jnp.finfo(dtype).eps), err_msg=name
+            )
+
+
+ABSURD = {
+    "k=1000000000": "jaxops.segment_top_k(np.ones(4), [0, 0, 1, 1], k=10**9)",
+    "k=32768": "jaxops.segment_top_k(np.ones((0, 2**33), np.float32), [], 2**15, k=2**15)",
+    "max_length=100000000": "jaxops.segment_to_dense(np.ones((1, 64)), [0], max_length=10**8)",
+    "num_segments=1073741824": "jaxops.segment_sum(np.ones((0, 2**33), np.float32), [], 2**30)",
+    "factor=1099511627776": "jaxops.pixel_shuffle(np.ones((1, 0, 4, 4)), 2**40)",
+    "factor=1048576": "jaxops.pixel_unshuffle(np.ones((1, 3, 0, 0)), 2**20)",
+}
+
+
+@pytest.mark.heavy
+def test_an_absurd_size_is_refused_before_anything_is_compiled_or_allocated(python):
+    script = f"""
+        import resource, jax, jaxops, numpy as np
+        jax.numpy.ones(1).block_until_ready()
+        resource.setrlimit({resource.RLIMIT_DATA}, (2**31, 2**31))
+        for call in {list(ABSURD.values())}:
+            try:
+                with jax.no_tracing(True):
+                    eval(call)
+            except ValueError as error:
+                print(error)
+    """
+    lines = python("-c", textwrap.dedent(script)).splitlines()
+    for argument, line in zip(ABSURD, lines, strict=True):
+        assert argument in line and "asks for" in line
