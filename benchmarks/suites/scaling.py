@@ -1,10 +1,14 @@
 """Each op against itself on a tenth of the rows, with both sizes beyond the cache."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
-from benchmarks.contestants import Contestant, Function
-from benchmarks.data import Rows
+import jax
+
+import jaxops
+from benchmarks.contestants import Contestant, Function, Problem
+from benchmarks.data import Rows, noise, op_name
 from benchmarks.harness import Cell, Workload
 from benchmarks.results import Role
 from benchmarks.suites import gather, order, pooling, softmax
@@ -16,6 +20,9 @@ RANKED = {
     "order": Rows(5_000_000, 1, 50_000, "power law"),
     "order, one giant": Rows(5_000_000, 1, 50_000, "one giant"),
 }
+DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "int8")
+TYPED = Rows(200_000, 64, 100_000)  # for each of those dtypes, on each implementation
+EXPERTS = 16
 
 
 def workloads(scale: float) -> Iterator[Workload]:
@@ -29,6 +36,15 @@ def workloads(scale: float) -> Iterator[Workload]:
         shape, both = _sizes(rows.sized(scale), _order)
         cells = [Cell(op, functools.partial(both, op), tolerances=None) for op in order.OPS]
         yield Workload(name, str(shape), cells)
+    for dtype, implementation in itertools.product(DTYPES, ("native", "xla")):
+        shape, both = _sizes(TYPED.sized(scale), functools.partial(_typed, dtype, implementation))
+        # The kernels have no dot product of integers.
+        ops = [op for op in _OPS if (op, dtype, implementation) != ("gather_dot", "int8", "native")]
+        cells = [
+            Cell(op_name(op, dtype != "int8"), functools.partial(both, op), tolerances=None)
+            for op in ops
+        ]
+        yield Workload(f"{dtype}, {implementation}", str(shape), cells)
 
 
 def _sizes(small: Rows, contestant: Function) -> tuple[Rows, Function]:
@@ -58,3 +74,31 @@ def _softmax(rows: Rows, name: str, role: Role) -> Contestant:
 
 def _order(rows: Rows, name: str, role: Role, op: str) -> Contestant:
     return order.problem_of(rows).in_jax(name, order.ours(rows, op), rows.ids, role=role)
+
+
+# Each takes rows, a table, sources, ids and options.
+_OPS: dict[str, Function] = {
+    "segment_sum": lambda x, t, _, ids, **o: jaxops.segment_sum(x, ids, len(t), **o),
+    "gather_reduce": lambda _, t, *edges, **o: jaxops.gather_reduce(t, *edges, len(t), **o),
+    "gather_dot": lambda _, t, sources, ids, **o: jaxops.gather_dot(t, sources, t, ids, **o),
+    "segment_matmul": lambda x, t, sources, _, **o: jaxops.segment_matmul(
+        x, jax.numpy.resize(t[:1], (EXPERTS, x.shape[1], 16)), sources % EXPERTS, **o
+    ),
+}
+
+
+def _typed(
+    dtype: str, implementation: str, rows: Rows, name: str, role: Role, op: str
+) -> Contestant:
+    function = functools.partial(_OPS[op], implementation=implementation)
+    x, table, edges = (
+        (4 * rows.x).astype(dtype),
+        (4 * rows.nodes).astype(dtype),
+        (rows.sources, rows.ids),
+    )
+    cotangent = noise(jax.eval_shape(function, x, table, *edges).shape, 2).astype(dtype)
+    if op in ("segment_sum", "segment_matmul"):
+        problem = Problem((x,), None if dtype == "int8" else cotangent)
+        return problem.in_jax(name, function, table, *edges, role=role)
+    problem = Problem((table,), None if dtype == "int8" else cotangent)
+    return problem.in_jax(name, lambda *arrays: function(None, *arrays), *edges, role=role)

@@ -17,6 +17,7 @@ from .compiling import cost
 pytestmark = pytest.mark.compilers
 
 ROWS, SEGMENTS, WIDTH = 1_000_000, 100_000, 64
+HUB_LAUNCHES = 2  # what finding the hubs among unsorted ids may add to a sum
 # The TPU's compiler takes half a minute over a scatter of a million rows.
 TPU_ROWS, TPU_SEGMENTS = 16_384, 2_048
 
@@ -82,8 +83,26 @@ def test_a_gpu_runs_few_kernels_more_than_for_plain_jax(name, is_sorted, dtype):
     for wrap in (lambda op: op, with_backward)[: 1 + (is_sum and dtype == np.float32)]:
         ours, theirs = (cost("H100", wrap(op), inputs(dtype=dtype)) for op in ops)
         assert (ours.branches, ours.loops) == (0, 0)
-        assert ours.kernels <= theirs.kernels + (4 if is_sum else 2)
+        assert ours.kernels <= theirs.kernels + (4 + HUB_LAUNCHES if is_sum else 2)
         assert ours.temporaries < row_per_edge / 2
+
+
+def test_hubs_cost_a_gpu_few_launches_and_sorted_segments_none():
+    def launches(op):
+        return cost("H100", op, inputs()).kernels
+
+    def in_order(inputs):
+        return jaxops.segment_sum(inputs.x, jaxops.Segments(inputs.ids, SEGMENTS, in_order=True))
+
+    def gradient(inputs):
+        return with_backward(functools.partial(catalogue.call, "gather_sum"))(inputs)[1][1]
+
+    def plain_gradient(inputs):
+        return with_backward(functools.partial(plain, "gather_sum"))(inputs)[1][1]
+
+    assert launches(in_order) <= 5
+    assert launches(functools.partial(catalogue.call, "sum")) <= launches(in_order) + 2
+    assert launches(gradient) <= launches(plain_gradient) + 2
 
 
 @pytest.mark.parametrize("ties", ["split", "first"])
@@ -146,6 +165,7 @@ def test_a_tpu_scatters_the_rows_once(name, segments):
     assert [size for size in ours.scattered if size >= TPU_ROWS] == [TPU_ROWS * 128]
     # Accurate sums in few segments take copies of the table, with a row for 64 of the input.
     copies = TPU_ROWS // 64 if segments < 64 and name not in ("max", "pool_min") else 0
+    copies += TPU_ROWS // 128 * name.endswith("sum")  # the spare rows of hubs
     assert ours.temporaries <= theirs.temporaries + (2 * segments + 3 * copies) * 128 * 4
 
 

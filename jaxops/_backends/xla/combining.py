@@ -30,7 +30,6 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
     if table.size == 0 or k.ids.size == 0:
         return table.squeeze(edges.axis)
     rounds = op in ("sum", "prod") and jnp.issubdtype(like.dtype, jnp.inexact)
-    index, hint = getattr(masked(k), onto(k)), _may_hint(k, target)
 
     def in_order(table: jax.Array, chunk: Contract, place: jax.Array) -> jax.Array:
         values = rows(chunk, edges.numbers(place))
@@ -38,32 +37,48 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
         shared = [axis for axis in range(k.axis) if table.shape[axis] == 1]
         return PAIR[op](table, lax.expand_dims(REDUCE[op](tables, shared), shared))
 
+    def slots_with(spares: type[Spares] | None) -> _Slots:
+        index = getattr(masked(k), onto(k))  # made in each branch, or XLA would store it
+        return _Slots(op, table, index, target, spares, copies=rounds or not target.on_cpu)
+
     def scattered(spares: type[Spares] | None) -> jax.Array:
-        slots = _Slots(op, table, index, target, spares, copies=rounds or not target.on_cpu)
-        if _suits_dense(edges):
-            return _densely(slots, index, rows(k, edges.numbers(positions(index))))
+        slots, hint = slots_with(spares), _may_hint(k, target)
 
         def step(tables: list[jax.Array], chunk: Contract, place: jax.Array) -> list[jax.Array]:
             values = rows(chunk, edges.numbers(place))
-            return slots.add(tables, getattr(chunk, onto(k)), place, values, hint=hint)
+            return slots.add(tables, getattr(chunk, onto(k)), place, values, hint)
 
         least = size // 4 if target.devices > 1 else 0
         return slots.join(edges.fold(step, slots.empty(), least))
 
-    if rounds and target.deterministic:  # each step pays for the whole table, so they are long
-        return edges.fold(in_order, table, least=size // 4 + 1).squeeze(edges.axis)
-    plain = _Slots(op, table, index, target, None, copies=True)
+    plain, is_dense = slots_with(None), _suits_dense(edges)
     is_fixed = not is_symbolic(plain.count, size)
-    if not (rounds and op == "sum") or (is_fixed and plain.count <= tuning.LONGEST_BLOCK):
-        return scattered(None).squeeze(edges.axis)
+    is_long = not is_fixed or plain.count > tuning.LONGEST_BLOCK
+    drifts = rounds and op == "sum" and jnp.finfo(like.dtype).bits == 32 and is_long
     is_sorted = target.surely_in_order and onto(k) == "ids" and not plain.shared
     spares: type[Spares] = SortedSpares if is_sorted else SampledSpares
-    if target.on_cpu and is_fixed:
+    is_gradient = onto(k) == "sources" and is_fixed and plain.count >= tuning.DOUBLE_EDGES * size
+
+    if rounds and target.deterministic:  # each step pays for the whole table, so they are long
+        table = edges.fold(in_order, table, least=size // 4 + 1)
+    elif drifts and not is_sorted and target.platform == "cuda" and (is_dense or is_gradient):
+        return _in_double(like, edges, rows)
+    elif is_dense:
+        table = _densely(plain, masked(k).ids, rows(k, edges.numbers(positions(k.ids))))
+    elif drifts and target.on_cpu and is_fixed:
         # `lax.cond` needs no host sync on a CPU, and spare rows double the time for narrow rows.
         table = lax.cond(plain.may_drift(), lambda: scattered(spares), lambda: scattered(None))
-    else:  # dense reductions of sorted ids are accurate as they are
-        table = scattered(None if is_sorted and _suits_dense(edges) else spares)
+    else:
+        table = scattered(spares if drifts else None)
     return table.squeeze(edges.axis)
+
+
+def _in_double(like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Array:
+    """Adds in double precision, which on a GPU takes one launch more where spare rows take four."""
+    wide = np.dtype(np.complex128 if like.dtype == np.complex64 else np.float64)
+    with jax.enable_x64(True):
+        sums = accumulate("sum", like.update(dtype=wide), edges, lambda *c: rows(*c).astype(wide))
+        return sums.astype(like.dtype)
 
 
 def _may_hint(k: Contract, target: Target) -> bool:
@@ -106,14 +121,17 @@ class _Slots:
         self.copies = _copies(self.count, self.size) if copies else 1
         self.spares = spares and spares(self.index)
         self.own = self.copies * self.size
-        # A CPU skips a row faster than it copies a wide table, so its spare rows are a second one.
+        # Cutting spare rows off a table copies it. Where that costs more than a second scatter that
+        # skips most rows, they are a table of their own.
         width = math.prod(table.shape[self.axis + 1 :])
-        self.apart = target.on_cpu and not is_symbolic(width) and width > tuning.NARROW
+        self.apart = not is_symbolic(width, self.size, self.count) and (
+            self.size > self.count or (target.on_cpu and width > tuning.NARROW)
+        )
 
     def may_drift(self) -> jax.Array:
         """Whether, judging by a sample, some row of the copies takes thousands of edges."""
         places = sample_places(self.index, tuning.HUB_STRIDE)
-        slots = self._dealt(take(self.index, places), places, places)
+        slots = self._dealt(take(self.index, places), places)
         buckets = min(self.own, 16 * places.shape[-1])
         hits = jnp.zeros((*places.shape[:-1], buckets), np.int32)
         slots = jnp.where(slots < 0, -1, lax.rem(slots, np.int32(buckets)))
@@ -135,9 +153,8 @@ class _Slots:
         place: jax.Array,
         rows: jax.Array,
         hint: bool = False,
-        turn: jax.Array | None = None,
     ) -> list[jax.Array]:
-        """Scatters the rows of the edges at `place`. `turn` numbers them, if `place` skips some."""
+        """Scatters the rows of the edges at `place`."""
         if not self.spares and self.copies == 1:
             return [scatter(self.op, tables[0], index, rows, hint)]
         entry = jnp.zeros_like(place)
@@ -146,7 +163,7 @@ class _Slots:
                 np.int32, place.shape, axis
             )
         place += entry * jnp.int32(self.length)
-        slots = [self._dealt(index, place, place if turn is None else turn)]
+        slots = [self._dealt(index, place)]
         if self.spares:
             spare = self.spares.find(index, place)
             shard = lax.broadcasted_iota(np.int32, spare.shape, self.axis - 1)
@@ -177,8 +194,8 @@ class _Slots:
         sums = slots.join(slots.add(slots.empty(), owners, positions(owners), rows), again=False)
         return PAIR[self.op](table, sums)
 
-    def _dealt(self, index: jax.Array, place: jax.Array, turn: jax.Array) -> jax.Array:
-        slot = index
+    def _dealt(self, index: jax.Array, place: jax.Array) -> jax.Array:
+        slot, turn = index, place
         if self.copies > 1:
             if self.target.on_cpu:  # which keeps one copy in its cache at a time
                 turn = lax.div(place, np.int32(block_length(self.count)))
@@ -188,22 +205,20 @@ class _Slots:
 
 def _densely(slots: _Slots, index: jax.Array, rows: jax.Array) -> jax.Array:
     """Reduces the rows of each block's largest id without atomics, by reading them twice."""
-    tables, axis, block, span = slots.empty(), slots.axis, tuning.DENSE_BLOCK, 1
-    # Spare rows already spread the atomic operations that further levels would save.
-    for _ in range(1 if slots.spares else tuning.DENSE_LEVELS):
+    tables, axis, block = slots.empty(), slots.axis, tuning.DENSE_BLOCK
+    for _ in range(tuning.DENSE_LEVELS):
         if index.shape[-1] <= tuning.SERIAL_ROWS:
             break
-        blocks, turn = in_blocks(index, axis, block, -1), positions(index)
+        blocks, place = in_blocks(index, axis, block, -1), positions(index)
         largest = blocks.max(-1)
         is_largest = expand(blocks == largest[..., None], rows.ndim + 1)
         kept = jnp.where(
             is_largest, in_blocks(rows, axis, block, 0), identity(slots.op, rows.dtype)
         )
-        others = jnp.where(index == take(largest, turn // block), -1, index)
-        tables = slots.add(tables, others, turn * span, rows, turn=turn)
-        index, rows, span = largest, REDUCE[slots.op](kept, (index.ndim,)), span * block
-    turn = positions(index)
-    return slots.join(slots.add(tables, index, turn * span, rows, turn=turn))
+        others = jnp.where(index == take(largest, place // block), -1, index)
+        tables = slots.add(tables, others, place, rows)
+        index, rows = largest, REDUCE[slots.op](kept, (index.ndim,))
+    return slots.join(slots.add(tables, index, positions(index), rows))
 
 
 def _copies(count: int, size: int) -> int:

@@ -6,7 +6,9 @@ into spare rows, a few thousand to each, and the spare rows then into the table.
 An index here is `(*batch, edges)`, with -1 for padding. Each batch entry has its own spare rows.
 """
 
+import functools
 import math
+import operator
 from typing import Protocol
 
 import jax
@@ -56,24 +58,25 @@ class SampledSpares:
         self.blocks = blocks[:2] if is_symbolic(count) else [b for b in blocks if b < count]
         self.sizes = [-(-count // block) * self._buckets(block) for block in self.blocks]
         places = sample_places(index, tuning.SPARE_STRIDE)
-        self.sampled, numbers = take(index, places), positions(places)
-        buckets = self._lookups(self.sampled, places)
-        self.directory = scatter(
-            "max",
-            jnp.full((*index.shape[:-1], sum(self.sizes)), -1, np.int32),
-            jnp.concatenate([jnp.where(self.sampled < 0, -1, b) for b in buckets], -1),
-            jnp.concatenate([numbers] * len(buckets), -1),
-        )
+        self.index, sampled = index, take(index, places)
+        # One list for all the tables, made without a concatenation, fuses into a single launch.
+        numbers = positions(jnp.tile(places, len(self.blocks)))
+        level, sample = divmod(numbers, jnp.int32(places.shape[-1]))
+        entries = _jittered(sample, tuning.SPARE_STRIDE, count)
+        owners = take(index, entries)
+        buckets = lax.select_n(level, *self._lookups(owners, entries))
+        empty = jnp.full((*index.shape[:-1], sum(self.sizes)), -1, np.int32)
+        self.directory = scatter("max", empty, jnp.where(owners < 0, -1, buckets), entries)
         # Most samples of a hub are never found. On a GPU their rows of zeros would queue on it.
-        found = jnp.stack([take(self.directory, bucket) == numbers for bucket in buckets])
-        self.owners = jnp.where(found.any(0), self.sampled, -1)
+        found = [take(self.directory, b) == places for b in self._lookups(sampled, places)]
+        self.owners = jnp.where(functools.reduce(operator.or_, found), sampled, -1)
 
     def find(self, index: jax.Array, place: jax.Array) -> jax.Array:
         spare = jnp.full_like(index, -1)
         for bucket in reversed(self._lookups(index, place)):
             sample = take(self.directory, bucket)
-            is_own = (sample >= 0) & (take(self.sampled, sample) == index)
-            spare = jnp.where(is_own, sample, spare)
+            is_own = (sample >= 0) & (take(self.index, sample) == index) & (index >= 0)
+            spare = jnp.where(is_own, lax.div(sample, np.int32(tuning.SPARE_STRIDE)), spare)
         return spare
 
     def _lookups(self, index: jax.Array, place: jax.Array) -> list[jax.Array]:
@@ -99,10 +102,12 @@ def block_length(count: int) -> int:
 
 def sample_places(index: jax.Array, stride: int) -> jax.Array:
     """One place in each `stride` edges, pseudo-random so that periodic ids cannot hide a hub."""
-    count = index.shape[-1]
-    numbers = lax.broadcasted_iota(
-        np.int32, (*index.shape[:-1], -(-count // stride)), index.ndim - 1
-    )
+    *batch, count = index.shape
+    numbers = lax.broadcasted_iota(np.int32, (*batch, -(-count // stride)), len(batch))
+    return _jittered(numbers, stride, count)
+
+
+def _jittered(numbers: jax.Array, stride: int, count: int) -> jax.Array:
     return jnp.minimum(numbers * stride + (_hash(numbers) & (stride - 1)), jnp.int32(count - 1))
 
 

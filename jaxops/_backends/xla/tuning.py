@@ -13,6 +13,9 @@ SPARE_STRIDE = 128  # for unsorted ids, one edge in this many has a spare row
 HUB_STRIDE = 256
 HUB_HITS = 12
 
+# An NVIDIA GPU sums the gradient of a table in float64, if it has this many edges for each row.
+DOUBLE_EDGES = 8
+
 # Unsorted ids are dealt over copies of the table, so that a slot gets this many rows on average.
 # Fewer than FEWEST_COPIES are not worth the pass that joins them.
 ROWS_PER_SLOT = 64
