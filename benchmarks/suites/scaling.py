@@ -21,7 +21,7 @@ RANKED = {
     "order, one giant": Rows(5_000_000, 1, 50_000, "one giant"),
 }
 DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "int8")
-TYPED = Rows(200_000, 64, 100_000)  # for each of those dtypes, on each implementation
+TYPED = Rows(200_000, 128, 200_000)  # for each of those dtypes, on each implementation
 EXPERTS = 16
 
 

@@ -91,7 +91,7 @@ def _lower(ctx: Any, value: Any, *, op: str, limit: Limit, native: bool) -> Sequ
 def _lower_callback(ctx: Any, value: Any, *, function: Any) -> Sequence[Any]:
     """Calls back on every device. `pure_callback` would fail on one, and leave the rest waiting."""
     types = ctx.avals_in, ctx.avals_out
-    options = {"has_side_effect": False, "returns_token": False}
+    options: dict[str, Any] = {"has_side_effect": False, "returns_token": False}
     return mlir.emit_python_callback(ctx, function, None, [value], *types, **options)[0]
 
 

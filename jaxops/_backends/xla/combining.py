@@ -56,7 +56,8 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
     is_long = not is_fixed or plain.count > tuning.LONGEST_BLOCK
     drifts = rounds and op == "sum" and jnp.finfo(like.dtype).bits == 32 and is_long
     is_sorted = target.surely_in_order and onto(k) == "ids" and not plain.shared
-    spares: type[Spares] = SortedSpares if is_sorted else SampledSpares
+    # A CPU can afford to distrust the order, which a caller may have changed by hand.
+    spares: type[Spares] = SortedSpares if is_sorted and not target.on_cpu else SampledSpares
     is_gradient = onto(k) == "sources" and is_fixed and plain.count >= tuning.DOUBLE_EDGES * size
 
     if rounds and target.deterministic:  # each step pays for the whole table, so they are long
@@ -119,7 +120,7 @@ class _Slots:
         moved = jnp.moveaxis(index, self.shared, range(self.axis - len(self.shared), self.axis))
         self.index = moved.reshape(*table.shape[: self.axis - 1], index.shape[-2], self.count)
         self.copies = _copies(self.count, self.size) if copies else 1
-        self.spares = spares and spares(self.index)
+        self.spares = None if spares is None else spares(self.index)
         self.own = self.copies * self.size
         # Cutting spare rows off a table copies it. Where that costs more than a second scatter that
         # skips most rows, they are a table of their own.
@@ -178,7 +179,7 @@ class _Slots:
         """Combines the copies and the spare rows into one table."""
         axis, features = self.axis, self.table.shape[self.axis + 1 :]
         if self.spares and not self.apart:
-            tables = lax.split(tables[0], (self.own, tables[0].shape[axis] - self.own), axis)
+            tables = jnp.split(tables[0], [self.own], axis)
         table = tables[0]
         if self.copies > 1:
             copies = table.reshape(*table.shape[:axis], self.copies, self.size, *features)
