@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.machine import on_cpu, paddle, torch
 from benchmarks.results import Role
-from jaxops._backends import cuda
+from jaxops._backends.cuda import CUDA
 
 Function = Callable[..., Any]
 
@@ -97,7 +97,7 @@ class Problem:
             entries.append(
                 self.in_jax(name, lambda *a: function(*a, **option), *constants, role="variant")
             )
-        if not on_cpu() and cuda.is_default():
+        if not on_cpu() and CUDA.is_default():
             on_xla = functools.partial(function, implementation="xla")
             entries.append(self.in_jax("jaxops xla", on_xla, *constants, role="variant"))
         return entries

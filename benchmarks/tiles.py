@@ -12,8 +12,7 @@ from benchmarks import harness
 from benchmarks.contestants import Contestant, Program
 from benchmarks.data import Rows
 from benchmarks.suites import gather, pooling
-from jaxops._backends import cuda
-from jaxops._backends.cuda import tuning
+from jaxops._backends.cuda import CUDA, tuning
 
 CHANGES = {
     "threads": (128, 512),
@@ -36,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--sizes", nargs="+", choices=CHANGES, default=list(CHANGES))
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies rows and segments")
     args = parser.parse_args(argv)
-    if problem := cuda.problem():
+    if problem := CUDA.unavailable_reason():
         parser.error(f"the CUDA kernels cannot run: {problem}.")
 
     tables = {"as they are": tuning.TILES}

@@ -1,16 +1,17 @@
 """The types and checks of the arguments that several layers take."""
 
-import contextlib
-from collections.abc import Iterator
+import dataclasses
 from typing import TypedDict
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 import jaxops
-from jaxops._arguments import as_array, as_choice, as_int, read_array
+from jaxops._arguments import as_array, as_choice, as_int, concrete, read_array
+from jaxops._dispatch import Context, Sharding
+from jaxops._segment import segments
 
 __all__ = [
     "Array",
@@ -22,14 +23,14 @@ __all__ = [
     "as_int",
     "as_rows",
     "as_segments",
+    "concrete",
+    "context",
     "read_array",
-    "renaming",
     "unsharded",
 ]
 
 Array = jax.Array | np.ndarray
 Ids = ArrayLike | jaxops.Segments
-Sharding = NamedSharding | PartitionSpec | None
 
 
 class Options(TypedDict):
@@ -45,20 +46,17 @@ def unsharded(options: Options) -> Options:
     return {**options, "out_sharding": None}
 
 
-@contextlib.contextmanager
-def renaming(old: str, new: str) -> Iterator[None]:
-    """Makes the errors of a function that a layer calls speak of what the layer's caller wrote."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        error.args = tuple(a.replace(old, new) if isinstance(a, str) else a for a in error.args)
-        raise
+def context(layer: str, options: Options) -> Context:
+    """The context for an op whose errors should name the layer."""
+    return Context.checked(layer, **options)
 
 
-def as_segments(layer: str, segment_ids: Ids, num_segments: int | None) -> jaxops.Segments:
-    """Checks either way of giving a grouping."""
-    with renaming("Segments.from_ids:", f"{layer}:"):
-        return jaxops.Segments.from_ids(segment_ids, num_segments)
+def as_segments(
+    layer: str, segment_ids: Ids, num_segments: int | None, name: str = "segment_ids"
+) -> jaxops.Segments:
+    """`Segments.from_ids`, with errors that name the layer and its argument."""
+    found = segments.as_segments(layer, segment_ids, num_segments, name)
+    return dataclasses.replace(found, ids=jnp.asarray(found.ids))
 
 
 def as_rows(layer: str, x: ArrayLike, segments: jaxops.Segments, name: str, size: int) -> Array:

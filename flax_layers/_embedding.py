@@ -16,14 +16,13 @@ from flax_layers._arguments import (
     as_choice,
     as_int,
     as_segments,
+    concrete,
     read_array,
-    renaming,
 )
 from flax_layers._dtypes import common_dtype
 from flax_layers._rectangles import laid_out, reduce_rectangle
 from jaxops._arrays import where
-from jaxops._backends import in_plain_jax
-from jaxops._segment.indices import known
+from jaxops._dispatch import in_plain_jax
 from jaxops._segment.meshes import of_axes
 
 _OP = "EmbeddingBag"
@@ -74,8 +73,7 @@ def embedding_bag(
     """Reduces the rows that each bag names, by the layer's `mode`, `padding_idx` and `dtype`."""
     table = as_array(_OP, "embedding", table)
     # A token is the id of a row of the table, so the checks and the narrowing of ids serve.
-    with renaming("segment_ids", "tokens"):
-        sources = as_segments(_OP, tokens, len(table)).ids
+    sources = as_segments(_OP, tokens, len(table), "tokens").ids
     bags = _bags(sources.shape, segment_ids, num_segments)
     may_stray = not _check_range(read_array(_OP, "tokens", tokens), segment_ids, bags, len(table))
     if weights is not None:
@@ -92,8 +90,7 @@ def embedding_bag(
         weights = weights.astype(common_dtype(weights, wider))
     is_rectangle = segment_ids is None and sources.shape[1] != 0 and in_plain_jax()
     if is_rectangle:
-        with renaming("segment_broadcast:", f"{_OP}:"):
-            out = reduce_rectangle(table, sources, weights, layer.mode, options)
+        out = reduce_rectangle(table, sources, weights, layer.mode, options)
     else:
         out = jaxops.gather_reduce(
             table, sources, bags, reduce=layer.mode, weights=weights, ties="first", **options
@@ -147,12 +144,12 @@ def _bags(
 
 def _check_range(tokens: Array, segment_ids: Ids | None, bags: jaxops.Segments, size: int) -> bool:
     """Raises for a token beyond the table. Returns whether the tokens were known."""
-    if (values := known(tokens)) is None:
+    if (values := concrete(tokens)) is None:
         return False
     stray = values >= size
     if stray.any() and segment_ids is not None:
         given = segment_ids.ids if isinstance(segment_ids, jaxops.Segments) else segment_ids
-        if (ids := known(read_array(_OP, "segment_ids", given))) is not None:
+        if (ids := concrete(read_array(_OP, "segment_ids", given))) is not None:
             stray &= (ids >= 0) & (ids < bags.num_segments)
     if stray.any():
         position = np.argwhere(stray)[0].tolist()

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers._arguments import Options, unsharded
+from flax_layers._arguments import Options, context, unsharded
 from flax_layers._dtypes import common_dtype, working_dtype
+from jaxops._segment.rows import look_up
 
 
 def reduce_rectangle(
@@ -18,17 +19,19 @@ def reduce_rectangle(
         dtype = common_dtype(dtype, 1.0)
     dtype = working_dtype(dtype)
     lookup = jaxops.Segments.from_ids(tokens, len(table))
+    ctx = context("EmbeddingBag", unsharded(options))
     # Widening comes first, so that the table's gradient is added up in float32 too.
-    rows = jaxops.segment_broadcast(table.astype(dtype), lookup, **unsharded(options))
+    rows = look_up(ctx, table.astype(dtype), lookup)
     real = lookup.mask[..., None]
     # jax2onnx's `where` would take a Python number to float64.
     zero, one = dtype.type(0), dtype.type(1)
 
     if mode == "max":
-        # XLA may skip the rounding of what it widens, which would break ties.
+        # Compare in the table's own dtype. XLA may skip the rounding of values that it widens
+        # again, and then rows that should tie would not.
         keys = rows
         if table.dtype != dtype:
-            keys = jaxops.segment_broadcast(table, lookup, **unsharded(options))
+            keys = look_up(ctx, table, lookup)
         out = jnp.where(_first_maximum(keys, real), rows, zero).sum(1, dtype)
     else:
         shares = real.astype(dtype)

@@ -14,10 +14,11 @@ from flax_layers._arguments import (
     as_int,
     as_rows,
     as_segments,
-    renaming,
+    context,
     unsharded,
 )
 from flax_layers._dtypes import common_dtype, working_dtype
+from jaxops._segment.products import multiply
 
 # Each segment's matrix starts as the kernel of a dense layer does.
 matrices_init = jax.nn.initializers.lecun_normal(batch_axis=0)
@@ -68,16 +69,18 @@ def segment_dense(
     options: Options,
 ) -> jax.Array:
     """Gives each row the product with its segment's kernel, plus its segment's bias."""
-    with renaming("Leave num_segments out.", "The layer has one kernel for each segment."):
-        segments = as_segments("SegmentDense", segment_ids, kernel.shape[0])
+    if isinstance(segment_ids, jaxops.Segments) and segment_ids.num_segments != len(kernel):
+        raise ValueError(
+            f"SegmentDense: num_segments={len(kernel)} contradicts the {segment_ids.num_segments} "
+            "segments of the Segments given. The layer has one kernel for each segment."
+        )
+    segments = as_segments("SegmentDense", segment_ids, len(kernel))
     rows = as_rows("SegmentDense", x, segments, "in_features", kernel.shape[1])
     dtype = common_dtype(rows, kernel) if dtype is None else dtype
     if common_dtype(kernel, dtype) != dtype:  # the op widens only the kernels that it reads
         kernel = kernel.astype(dtype)
-    with renaming("segment_matmul:", "SegmentDense:"):
-        out = jaxops.segment_matmul(
-            jnp.asarray(rows, dtype), kernel, segments, precision=precision, **options
-        )
+    ctx = context("SegmentDense", options)
+    out = multiply(ctx, jnp.asarray(rows, dtype), kernel, segments, precision)
     if bias is None:
         return out
     shifts = jaxops.segment_broadcast(bias.astype(dtype), segments, **unsharded(options))

@@ -9,7 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers._arguments import read_array, renaming
+from flax_layers._arguments import read_array
+from jaxops._vision.stream import checked_step
+
+_OP = "StreamingTemporalShift"
 
 
 class Stream(Protocol):
@@ -36,10 +39,7 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the shifted frame and the next cache. `restart` says how to get a cache that fits."""
     _check_rank(layer, frame)
-    with renaming("Make it with init_shift_cache from a frame like this one.", restart):
-        out, fold = jaxops.temporal_shift_step(
-            frame, cache, data_format=layer.data_format, reset=reset, active=active
-        )
+    out, fold = checked_step(_OP, restart, frame, cache, layer.data_format, reset, active)
     # The function takes the fold's width from the cache, which other settings may have made.
     settings = layer.shift_ratio, layer.data_format, layer.convention
     hashable = all(isinstance(setting, Hashable) for setting in settings)
@@ -55,7 +55,7 @@ def step(
 
 def _check_rank(layer: Stream, frame: ArrayLike) -> None:
     """A named layout has no time axis, so a chunk of frames would pass for one frame."""
-    shape = read_array("StreamingTemporalShift", "frame", frame).shape
+    shape = read_array(_OP, "frame", frame).shape
     name = str(layer.data_format).lower()
     if name in ("channels_first", "channels_last") and len(shape) > 2 and len(shape) != 4:
         chunk, one = ("NTC", "NLC") if len(shape) == 3 else ("NTHWC", "NDHWC")

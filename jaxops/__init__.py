@@ -1,7 +1,8 @@
 """Channel shuffle, temporal shift and segment ops for JAX."""
 
-from jaxops import _pickles
-from jaxops._backends import available_implementations, plain_jax
+from jaxops import _backends, _pickles  # noqa: F401 (the back ends register themselves)
+from jaxops._dispatch import available_implementations, plain_jax
+from jaxops._segment.argmax import segment_argmax, segment_argmin
 from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
 from jaxops._segment.dense import segment_from_dense, segment_to_dense
 from jaxops._segment.gather import gather_reduce
@@ -15,7 +16,6 @@ from jaxops._segment.moments import (
 from jaxops._segment.order import segment_rank, segment_top_k
 from jaxops._segment.places import segment_first, segment_last, segment_positions
 from jaxops._segment.pool import segment_pool
-from jaxops._segment.positions import segment_argmax, segment_argmin
 from jaxops._segment.products import gather_dot, segment_matmul
 from jaxops._segment.quantile import segment_median, segment_quantile
 from jaxops._segment.rows import segment_broadcast, segment_cumsum

@@ -14,9 +14,11 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops._backends import cuda
-from jaxops._backends.cuda import toolchain, trial
-from jaxops._backends.table import BACKENDS
+from jaxops._backends.cpu import CPU
+from jaxops._backends.cuda import CUDA, toolchain, trial
+from jaxops._backends.xla import XLA
+
+BACKENDS = (CPU, CUDA, XLA)
 
 _FEATURES, _ROWS_PER_SEGMENT, _REPEATS = 32, 10, 5
 _TOLERANCE = 1e-4  # of the largest value
@@ -40,10 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     working = []
     for backend in BACKENDS:
         with warnings.catch_warnings(action="ignore"):  # they would repeat the reason
-            problem = backend.problem()
+            reason = backend.unavailable_reason()
         name = f"{backend.platform} kernels" if backend.platform else "xla"
-        print(f"{name}: {f'not available: {problem}' if problem else _status(backend.platform)}")
-        if backend.platform and not problem:
+        print(f"{name}: {f'not available: {reason}' if reason else _status(backend.platform)}")
+        if backend.platform and not reason:
             working.append(backend.platform)
     if not args.check:
         return 0
@@ -66,7 +68,7 @@ def _status(platform: str | None) -> str:
         return "available"
     compiler, architecture = toolchain.compiler()
     use = (
-        "the default" if cuda.is_default() else 'used with JAXOPS_CUDA=1 or implementation="native"'
+        "the default" if CUDA.is_default() else 'used with JAXOPS_CUDA=1 or implementation="native"'
     )
     return f"available ({compiler.name}, sm_{architecture}), and {use}"
 

@@ -97,6 +97,23 @@ def as_choice(op: str, name: str, value: Any, choices: Sequence[_Choice]) -> _Ch
     )
 
 
+def as_flag(op: str, name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{op}: {name}={value!r} is not a static boolean. Pass True or False.")
+    return bool(value)
+
+
+def concrete(array: Any) -> np.ndarray | None:
+    """The array's values, unless they are traced or lie in other processes."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return None
+    return np.asarray(jax.device_get(array))
+
+
 def _arrays_in(value: object) -> list[object]:
     """The value itself or, for nested lists and tuples, whatever in them is not a Python number."""
     if not isinstance(value, list | tuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -70,8 +71,8 @@ def where(condition: jax.Array, x: ArrayLike, y: ArrayLike) -> jax.Array:
     return jnp.where(condition, x, y)
 
 
-def share(y: jax.Array, divisor: jax.Array | None) -> jax.Array:
-    """Divides among the edges that `divisor` counts, without rounding to half precision."""
+def divide_by_count(y: jax.Array, divisor: jax.Array | None) -> jax.Array:
+    """`y / max(divisor, 1)` for a count, in float32 if `y` is narrower. `None` stands for 1."""
     if divisor is None:
         return y
     wide = accumulator(y.dtype)
@@ -89,11 +90,11 @@ def exact_divmod(
     return guess + (left // divisor).astype(guess.dtype), left % divisor
 
 
-def pin(array: jax.Array) -> jax.Array:
-    """Makes every reader of the result see the same, rounded, numbers.
+def materialize(array: jax.Array) -> jax.Array:
+    """Makes XLA store a floating-point array, so that all its readers see the same numbers.
 
-    Otherwise XLA may compute an array afresh for each reader, and skip its rounding for some. A
-    value then no longer equals the maximum that it gave.
+    XLA may otherwise recompute it inside each reader, and skip its rounding to half precision in
+    some. A value then differs from the maximum that it gave, and gets no gradient.
     """
     return (
         jax.lax.optimization_barrier(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
@@ -112,3 +113,16 @@ def keeping_64_bits(*trees: object) -> contextlib.AbstractContextManager[object]
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
     narrowed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
     return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
+
+
+def batch_starts(table: tuple[int, ...], rank: int) -> jax.Array:
+    """Where each entry of a table of shape `(*batch, rows)` starts, once laid end to end."""
+    *batch, rows = table
+    return expand(jnp.arange(math.prod(batch), dtype=np.int32).reshape(batch) * rows, rank)
+
+
+def flat_index(index: jax.Array, table: tuple[int, ...]) -> jax.Array:
+    """Indices into a table of shape `(*batch, rows)`, once both are laid end to end."""
+    if math.prod(table[:-1]) != 1:
+        index = jnp.where(in_range(index, table[-1]), index + batch_starts(table, index.ndim), -1)
+    return index.reshape(index.size)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import Zero
 
 
 def vary_together(*arrays: Any) -> list[Any]:
@@ -22,6 +23,11 @@ def vary_together(*arrays: Any) -> list[Any]:
     ]
 
 
-def is_perturbed(tangent: jax.Array | SymbolicZero) -> bool:
-    """A zero tangent times an infinite primal is NaN, so only perturbed operands take part."""
-    return not isinstance(tangent, SymbolicZero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
+def perturbed(tangents: dict[str, Any]) -> dict[str, jax.Array]:
+    """Drops symbolic zeros and integers' tangents. A zero times an infinite primal would be NaN."""
+    return {
+        name: tangent
+        for name, tangent in tangents.items()
+        if not isinstance(tangent, SymbolicZero | Zero)
+        and jnp.issubdtype(tangent.dtype, jnp.inexact)
+    }

@@ -6,11 +6,15 @@ from collections.abc import Mapping
 
 # For each such module, the public names that it no longer defines. Add an entry when one moves.
 _MOVED = {
-    "jaxops._shuffle": ("channel_shuffle", "channel_unshuffle"),
-    "jaxops._shift": ("temporal_shift",),
-    "jaxops._stream": ("init_shift_cache", "temporal_shift_step"),
+    "jaxops._backends.plain": ("plain_jax",),
+    "jaxops._backends.table": ("available_implementations",),
+    "jaxops._kernels": ("available_implementations",),
     "jaxops._segment.order": ("segment_median", "segment_quantile"),
     "jaxops._segment.places": ("segment_from_dense", "segment_to_dense"),
+    "jaxops._segment.positions": ("segment_argmax", "segment_argmin"),
+    "jaxops._shift": ("temporal_shift",),
+    "jaxops._shuffle": ("channel_shuffle", "channel_unshuffle"),
+    "jaxops._stream": ("init_shift_cache", "temporal_shift_step"),
 }
 
 

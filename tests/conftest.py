@@ -57,7 +57,7 @@ def native():
 def _on_cuda(request):
     """The CUDA round of a shared test, in which XLA takes the kernels that CUDA refuses."""
     options = getattr(getattr(request.node, "callspec", None), "params", {})
-    is_cuda = any(options.get(name) == "cuda" for name in ("implementation", "backend", "runner"))
+    is_cuda = any(options.get(name) == "cuda" for name in ("implementation", "backend", "ctx"))
     is_cuda = is_cuda and request.node.get_closest_marker("emulated")
     if is_cuda and not emulator.on_card():
         request.getfixturevalue("quick_compiles")  # XLA's code for a CPU is not on trial here

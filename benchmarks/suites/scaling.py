@@ -20,8 +20,9 @@ RANKED = {
     "order": Rows(5_000_000, 1, 50_000, "power law"),
     "order, one giant": Rows(5_000_000, 1, 50_000, "one giant"),
 }
-DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "int8")
-TYPED = Rows(200_000, 128, 200_000)  # for each of those dtypes, on each implementation
+# For each dtype, enough features to take the smaller size beyond the cache. float8 is widened.
+FEATURES = {"float32": 64, "bfloat16": 128, "float8_e4m3fn": 64, "int8": 256}
+TYPED_ROWS = 150_000
 EXPERTS = 16
 
 
@@ -36,8 +37,9 @@ def workloads(scale: float) -> Iterator[Workload]:
         shape, both = _sizes(rows.sized(scale), _order)
         cells = [Cell(op, functools.partial(both, op), tolerances=None) for op in order.OPS]
         yield Workload(name, str(shape), cells)
-    for dtype, implementation in itertools.product(DTYPES, ("native", "xla")):
-        shape, both = _sizes(TYPED.sized(scale), functools.partial(_typed, dtype, implementation))
+    for dtype, implementation in itertools.product(FEATURES, ("native", "xla")):
+        rows = Rows(TYPED_ROWS, FEATURES[dtype], TYPED_ROWS)
+        shape, both = _sizes(rows.sized(scale), functools.partial(_typed, dtype, implementation))
         # The kernels have no dot product of integers.
         ops = [op for op in _OPS if (op, dtype, implementation) != ("gather_dot", "int8", "native")]
         cells = [

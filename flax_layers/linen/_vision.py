@@ -6,8 +6,7 @@ from jax.typing import ArrayLike
 
 import jaxops
 from flax_layers import _streaming
-from flax_layers._arguments import Ids, read_array
-from jaxops._segment.indices import known
+from flax_layers._arguments import Ids, concrete, read_array
 
 
 class ChannelShuffle(nn.Module):
@@ -160,7 +159,7 @@ class StreamingTemporalShift(nn.Module):
     @nn.nowrap
     def _new_cache(self, frame: ArrayLike, reset: ArrayLike | None) -> jax.Array:
         op, cache = "StreamingTemporalShift", _streaming.new_cache(self, frame)
-        flags = None if reset is None else known(read_array(op, "reset", reset))
+        flags = None if reset is None else concrete(read_array(op, "reset", reset))
         if not self.is_initializing() and (flags is None or not flags.all()):
             raise ValueError(
                 f'{op}: there is no "cache" collection, so the frame before this one is lost. Pass '

@@ -1,16 +1,5 @@
-"""The ways to run a kernel, and the choice among them."""
+"""The ways to compute a kernel. Importing a back end registers what it can run."""
 
-from jaxops._backends.checks import Limit, enforce
-from jaxops._backends.plain import in_plain_jax, plain_jax
-from jaxops._backends.runner import Runner
-from jaxops._backends.table import Implementation, available_implementations
+from jaxops._backends import cpu, cuda, plain, xla
 
-__all__ = [
-    "Implementation",
-    "Limit",
-    "Runner",
-    "available_implementations",
-    "enforce",
-    "in_plain_jax",
-    "plain_jax",
-]
+__all__ = ["cpu", "cuda", "plain", "xla"]

@@ -14,17 +14,35 @@ import numpy as np
 
 from jaxops._arrays import accumulator, expand, in_range, is_symbolic
 from jaxops._backends import ffi
-from jaxops._backends.xla.indexing import positions, scatter, take
-from jaxops._kernels import Contract, Kernel, Matmul, Reduction, Results, Run
+from jaxops._backends.indexing import positions, scatter, take
+from jaxops._dispatch import Context
+from jaxops._dispatch.registry import Rule
+from jaxops._kernels import EdgeContraction, Kernel, Matmul, Reduction, Results, Run
 
 # Whether the back end would copy this table of the call.
-Copies = Callable[[Any, jax.Array], bool]
+Copies = Callable[[Any, jax.Array, Context], bool]
 
 
-def run_on_used_rows(kernel: Kernel, run: Run, copies: Copies) -> Results | None:
-    """The results of `run` on a smaller call, or `None` if that would gain nothing."""
+def on_used_rows(copies: Copies) -> Callable[[Rule], Rule]:
+    """Decorates a back end's rule, so that it is given a smaller call where that saves a copy."""
+
+    def decorate(rule: Rule) -> Rule:
+        def wrapped(kernel: Kernel, ctx: Context) -> Results:
+            if ctx.devices > 1:  # numbering the used rows would need collectives
+                return rule(kernel, ctx)
+            return _shrunk(kernel, ctx, wrapped, copies) or rule(kernel, ctx)
+
+        return wrapped
+
+    return decorate
+
+
+def _shrunk(kernel: Kernel, ctx: Context, rule: Rule, copies: Copies) -> Results | None:
+    def run(small: Kernel) -> Results:
+        return rule(small, ctx)
+
     k = kernel.terms() if isinstance(kernel, Reduction) else kernel
-    if not isinstance(k, Contract | Matmul):
+    if not isinstance(k, EdgeContraction | Matmul):
         return None
     for name in ("sources", "ids"):
         tables, writes = k.tables(name), k is kernel and k.writes_by(name)
@@ -37,10 +55,10 @@ def run_on_used_rows(kernel: Kernel, run: Run, copies: Copies) -> Results | None
         if is_symbolic(rows, edges) or not 0 < 2 * edges <= rows:
             continue
         rounds = writes and accumulator(k.dtype) != k.dtype
-        if not (rounds or any(copies(k, table) for table in tables.values())):
+        if not (rounds or any(copies(k, table, ctx) for table in tables.values())):
             continue
         if writes and shape[:-1] != k.ids.shape[:-1]:
-            assert isinstance(k, Contract)
+            assert isinstance(k, EdgeContraction)
             return [run(ffi.unbatched(k))[0].reshape(k.shape)]
         return _gathered(kernel, run, name, tables, shape, writes)
     return None
@@ -57,7 +75,9 @@ def _gathered(
     if writes:
         last = scatter("max", jnp.full(shape, -1, np.int32), index, numbers)
         numbers, small["shape"] = take(last, index), (*index.shape, *k.shape[index.ndim :])
-    results = run(k.replace(**small, **{name: jnp.where(in_range(index, shape[-1]), numbers, -1)}))
+    results = run(
+        k.rearranged(**small, **{name: jnp.where(in_range(index, shape[-1]), numbers, -1)})
+    )
     if not writes:
         return results
     return [jnp.where(expand(last >= 0, len(k.shape)), take(results[0], last), 0)]
@@ -68,3 +88,8 @@ def _summed_over_batch(k: Any, run: Run, shape: tuple[int, ...]) -> jax.Array:
     (sums,) = run(k.replace(shape=shape + k.shape[len(shape) :], dtype=k.wide))
     shared = tuple(axis for axis in range(k.axis) if k.shape[axis] != shape[axis])
     return sums.sum(shared, sums.dtype, keepdims=True).astype(k.dtype)
+
+
+def xla_converts(_: Kernel, table: jax.Array, ctx: Context) -> bool:
+    """XLA's CPU back end converts a whole table of narrow floats before a loop gathers from it."""
+    return ctx.on_cpu and accumulator(table.dtype) != table.dtype

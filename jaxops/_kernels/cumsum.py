@@ -7,7 +7,11 @@ from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, paramet
 
 @signature
 class Cumsum(RowKernel):
-    """The running sum of `x` within each segment, each row included. Padding gives 0."""
+    """The running sum of `x` within each segment, each row included. Padding gives 0.
+
+    It is linear. Row i of x reaches every later row of its segment, so the cotangent of row i is
+    the sum of the later cotangents: the running sum in the other direction.
+    """
 
     reverse: bool = parameter(default=False)
 

@@ -1,13 +1,13 @@
-"""`Extremum`: the max or min of each segment, and who won it."""
+"""`Extremum`: the max or min of each segment, and which rows won it."""
 
 from typing import Literal
 
 import jax
 import numpy as np
 
-from jaxops._arrays import accumulator, identity, pin, wide_type
-from jaxops._kernels.contract import Contract, Reduction
-from jaxops._kernels.kernel import Fill, Results, Run, parameter, signature
+from jaxops._arrays import accumulator, identity, materialize, wide_type
+from jaxops._kernels.contraction import EdgeContraction, Reduction
+from jaxops._kernels.kernel import Fill, Grouping, Results, Run, parameter, signature
 
 Ties = Literal["all", "split", "first"]
 
@@ -18,6 +18,9 @@ class Extremum(Reduction):
 
     `with_winners` adds an int32 result: how many edges tie under `ties="split"`, and the first of
     them, or -1, under `ties="first"`.
+
+    Near its inputs a max equals its winning term. So its tangent is the sum of the winners'
+    tangents: over their number for `"split"`, whole for `"all"`, and the first's for `"first"`.
     """
 
     op: Literal["max", "min"] = parameter()
@@ -26,17 +29,17 @@ class Extremum(Reduction):
 
     @property
     def fills(self) -> bool:
-        """Whether empty segments have to be found."""
+        """Whether `fill` differs from the identity, so that empty segments have to be found."""
         wide = accumulator(self.dtype)
         return self.fill.to(wide).tobytes() != identity(self.op, wide).tobytes()
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.with_winners and self.ties == "all":
             return 'ties="all" has no winners to report'
         if self.dtype != wide_type(self.dtype) and (
             self.weights is not None or self.x.dtype != self.dtype
         ):
-            return f"rounding the terms to {self.dtype} would blur who won"
+            return f"rounding the terms to {self.dtype} would make false ties"
         return None
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
@@ -44,21 +47,24 @@ class Extremum(Reduction):
         dtypes = (self.dtype, np.int32) if self.with_winners else (self.dtype,)
         return [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
 
-    def winning_terms(self, best: jax.Array) -> Contract:
+    def winning_terms(self, best: jax.Array) -> EdgeContraction:
         """The sum of the terms that equal `best`."""
-        return self.terms().replace(gate_x=self.x, gate_weights=self.weights, gate_best=best)
+        return self.terms().replace(winner_x=self.x, winner_weights=self.weights, winner_value=best)
 
-    def linearise(self, run: Run) -> tuple[Results, Contract, jax.Array | None]:
-        weights = None if self.weights is None else pin(self.weights)
-        pinned = self.replace(x=pin(self.x), weights=weights, with_winners=self.ties != "all")
-        results = run(pinned)
+    def linearise(self, run: Run) -> tuple[Results, EdgeContraction, jax.Array | None]:
+        # The winner mask compares the terms with their maximum, so both must see the same numbers.
+        weights = None if self.weights is None else materialize(self.weights)
+        stored = self.replace(
+            x=materialize(self.x), weights=weights, with_winners=self.ties != "all"
+        )
+        results = run(stored)
         if self.ties == "first":
-            return results, pinned.terms().replace(gate_edge=results[1]), None
+            return results, stored.terms().replace(winner_edge=results[1]), None
         divisor = results[1] if self.ties == "split" else None
-        return results, pinned.winning_terms(results[0]), divisor
+        return results, stored.winning_terms(results[0]), divisor
 
 
-def extreme(op: Literal["max", "min"], ids: jax.Array, segments: int, x: jax.Array) -> Extremum:
+def extreme(op: Literal["max", "min"], groups: Grouping, x: jax.Array) -> Extremum:
     """The max or min of each segment's rows, with the identity in empty ones."""
     fill = Fill.of(identity(op, x.dtype), x.dtype)
-    return Extremum(op=op, ids=ids, segments=segments, x=x, dtype=fill.dtype, fill=fill)
+    return Extremum.on(groups, op=op, x=x, dtype=fill.dtype, fill=fill)

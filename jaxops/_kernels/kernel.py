@@ -3,18 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops._arrays import accumulator
+from jaxops._arrays import accumulator, expand, in_range
 
 Results = Sequence[jax.Array]
 Run = Callable[["Kernel"], Results]
 Tangents = dict[str, jax.Array]
-Linearised = tuple[Results, jax.Array | None]
+Linearised = tuple[Results, jax.Array | None]  # the results, and the tangent of the first
+Order = Literal["unknown", "hinted", "sorted"]
 _K = TypeVar("_K")
 
 
@@ -31,7 +32,7 @@ def signature(cls: type[_K]) -> type[_K]:
 
 
 class Fill(NamedTuple):
-    """The result of an empty segment. As bits it is a sound cache key, for -0.0 and NaN too."""
+    """The result of an empty segment, held as bits so that -0.0 and NaN are sound cache keys."""
 
     dtype: np.dtype
     bits: bytes
@@ -48,15 +49,46 @@ class Fill(NamedTuple):
 
 
 @signature
-class Kernel(abc.ABC):
-    """One call of a kernel: its operands, `None` where absent, and its static parameters.
+class Grouping:
+    """Ids, and what is known about them. A row whose id is outside `[0, segments)` is padding.
 
-    All operands begin with the same batch axes, which only `vmap` adds, and the shapes in comments
-    leave those out. An edge, or row, whose id is outside `[0, segments)` takes no part.
+    `order` is `"sorted"` if the ids are sorted by construction, padding aside, and `"hinted"` if
+    the caller only said so, which may be false.
     """
 
     ids: jax.Array  # (edges,) int32
     segments: int = parameter()
+    order: Order = parameter(default="unknown")
+
+    def real(self, rank: int = 0) -> jax.Array:
+        """True for the rows that are not padding, with axes of size 1 appended up to `rank`."""
+        return expand(in_range(self.ids, self.segments), rank)
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with these fields. New `ids` are of unknown order, unless `order` is given too."""
+        forgotten: dict[str, Any] = {"order": "unknown"} if "ids" in fields else {}
+        return dataclasses.replace(self, **forgotten | fields)
+
+    def rearranged(self, **fields: Any) -> Self:
+        """`replace` for ids that keep their order: batched, reshaped, cut or with more padding."""
+        return dataclasses.replace(self, **fields)
+
+
+@signature
+class Kernel(Grouping, abc.ABC):
+    """One call of a kernel: its operands, `None` where absent, and its static parameters.
+
+    All operands begin with the same batch axes, which only `vmap` adds, and the shapes in comments
+    leave those out.
+    """
+
+    # Whether one lowering may be reused for several calls.
+    CACHEABLE: ClassVar[bool] = True
+
+    @classmethod
+    def on(cls, groups: Grouping, **fields: Any) -> Self:
+        """A call on the ids of `groups`, which may be another kernel call."""
+        return cls(ids=groups.ids, segments=groups.segments, order=groups.order, **fields)
 
     @property
     def axis(self) -> int:
@@ -68,9 +100,6 @@ class Kernel(abc.ABC):
         names = (f.name for f in dataclasses.fields(self) if not f.metadata.get("static"))
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
-    def replace(self, **fields: object) -> Self:
-        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
-
     def table_shape(self, rows: int, like: jax.Array) -> tuple[int, ...]:
         """The shape of `rows` rows with the features of `like`."""
         return (*self.ids.shape[:-1], rows, *like.shape[self.axis + 1 :])
@@ -79,8 +108,8 @@ class Kernel(abc.ABC):
         """Returns the parameters for results with a new axis at `position`."""
         return self
 
-    def flaw(self) -> str | None:
-        """Why these operands and parameters mean nothing together, if so."""
+    def invalid_reason(self) -> str | None:
+        """Why these operands and parameters do not fit together, or `None` if they do."""
         return None
 
     @abc.abstractmethod
@@ -104,7 +133,7 @@ class RowKernel(Kernel):
 
     x: jax.Array  # (rows, *features)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         wide = accumulator(self.x.dtype)
         return None if self.x.dtype == wide else f"x must be {wide}, not {self.x.dtype}"
 

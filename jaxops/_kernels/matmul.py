@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import accumulator, is_symbolic, promoted, wide_type
-from jaxops._kernels.form import Form
 from jaxops._kernels.kernel import parameter, signature
+from jaxops._kernels.multilinear import Multilinear
 
 
 @signature
-class Matmul(Form):
-    """The form that sums `x[r] @ matrices[ids[r]] @ y[r]` over the rows r.
+class Matmul(Multilinear):
+    """A derivative of S, the sum over rows r of `x[r] @ matrices[ids[r]] @ y[r]`.
 
     Outputs `y` and `x` are products with each row's matrix or its transpose, and `matrices` is each
     segment's sum of outer products. It has no batch axes: `vmap` lays a batch end to end.
@@ -41,7 +41,7 @@ class Matmul(Form):
     def table_rows(self, index: str) -> tuple[int, ...]:
         return (self.segments,)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         given = self.operands().keys() - {"ids"}
         if given != set(self.FACTORS) - {self.output}:
             return f"output {self.output} needs exactly the other factors, got {', '.join(given)}"

@@ -16,10 +16,10 @@ class Ordering(RowKernel):
 
     descending: bool = parameter(default=False)
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         if self.x.dtype == np.bool_ or jnp.issubdtype(self.x.dtype, jnp.complexfloating):
             return f"x must hold real numbers, not {self.x.dtype}"
-        return super().flaw()
+        return super().invalid_reason()
 
 
 @signature

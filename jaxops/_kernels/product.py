@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arrays import expand, in_range, where
-from jaxops._kernels.contract import broadcast, total
+from jaxops._arrays import where
+from jaxops._kernels.contraction import broadcast, total
 from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, signature
 
 
@@ -17,8 +17,9 @@ class Product(RowKernel):
         return [jax.ShapeDtypeStruct(self.table_shape(self.segments, self.x), self.x.dtype)]
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
+        """d prod(x) is the sum over rows i of dx[i] times the product of the other rows."""
         moved = self._others(run) * tangents["x"]
-        return run(self), run(total(self.ids, self.segments, moved))[0]
+        return run(self), run(total(self, moved))[0]
 
     def _others(self, run: Run) -> jax.Array:
         """For each row, the product of the other rows of its segment.
@@ -29,15 +30,15 @@ class Product(RowKernel):
         """
 
         def sums(rows: jax.Array) -> jax.Array:
-            return run(total(self.ids, self.segments, rows))[0]
+            return run(total(self, rows))[0]
 
         def products(rows: jax.Array) -> jax.Array:
             return run(self.replace(x=rows))[0]
 
-        def spread(table: jax.Array) -> jax.Array:
-            return run(broadcast(self.ids, table))[0]
+        def per_row(table: jax.Array) -> jax.Array:
+            return run(broadcast(self, table))[0]
 
-        x = where(expand(in_range(self.ids, self.segments), self.x.ndim), self.x, 1)
+        x = where(self.real(self.x.ndim), self.x, 1)
         fixed = jax.lax.stop_gradient(x)
         zero, infinite, nan = fixed == 0, jnp.isinf(fixed), jnp.isnan(fixed)
         sign = where(infinite & (fixed.real < 0), -jnp.ones_like(x), 1)
@@ -45,29 +46,30 @@ class Product(RowKernel):
         exponent = jnp.round(jnp.log2(jnp.abs(jax.lax.stop_gradient(ordinary)))).astype(np.int32)
         mantissa = _scaled(ordinary, -exponent)
 
-        # Hundreds of mantissas can still leave the range. Their logarithms then stand in for them.
+        # The product of hundreds of mantissas can still leave the range. Then add their logarithms.
         size = jnp.abs(mantissa)
         logarithm = sums(jnp.log2(size))
         direct = jnp.abs(jnp.log2(jnp.abs(products(jax.lax.stop_gradient(mantissa))))) < 64
         whole = where(direct, 0, jnp.round(logarithm))
         fraction = jnp.exp2(where(direct, 0, logarithm - whole)).astype(x.dtype)
         phase = mantissa / size.astype(x.dtype)
-        product = products(where(spread(direct), mantissa, phase)) * fraction
+        product = products(where(per_row(direct), mantissa, phase)) * fraction
 
         own = jnp.stack([part.astype(np.int32) for part in (exponent, zero, infinite, nan)], -1)
-        exponents, zeros, infinities, nans = jnp.moveaxis(spread(sums(own)) - own, -1, 0)
-        # The zeros stay in as factors, so that higher derivatives see them.
+        exponents, zeros, infinities, nans = jnp.moveaxis(per_row(sums(own)) - own, -1, 0)
+        # The product of the other zeros is 0, but its derivatives are not. For one other zero a it
+        # is a, and for two, a and b, it is ((a + b)^2 - (a^2 + b^2)) / 2, both made from sums.
         powers = jnp.stack([kept := where(zero, x, 0), kept * kept], -1)
-        linear, square = jnp.moveaxis(spread(sums(powers)) - powers, -1, 0)
+        linear, square = jnp.moveaxis(per_row(sums(powers)) - powers, -1, 0)
         other_zeros = where(
             zeros == 1, linear, where(zeros == 2, (linear * linear - square) / 2, 0)
         )
-        all_zeros = spread(products(where(zero, x, 1)))
+        all_zeros = per_row(products(where(zero, x, 1)))
         vanishing = where(zeros == 0, 1, where(zero, other_zeros, all_zeros))
         wild = where(infinities > 0, jnp.inf, jnp.ones_like(x))
-        wild = where(nans > 0, spread(sums(fixed)), wild)
-        others = spread(product) / mantissa * vanishing * wild
-        return _scaled(others, exponents + spread(whole).astype(np.int32))
+        wild = where(nans > 0, per_row(sums(fixed)), wild)
+        others = per_row(product) / mantissa * vanishing * wild
+        return _scaled(others, exponents + per_row(whole).astype(np.int32))
 
 
 def _scaled(x: jax.Array, exponent: jax.Array) -> jax.Array:

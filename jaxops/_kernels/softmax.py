@@ -10,13 +10,11 @@ from jaxops._kernels.softmax_jacobian import SoftmaxJacobian
 class Softmax(RowKernel):
     """The softmax of `x` within each segment. Padding gives 0, as does a segment of only -inf."""
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         real = jnp.issubdtype(self.x.dtype, jnp.floating)
-        return super().flaw() if real else f"x must be floating-point, not {self.x.dtype}"
+        return super().invalid_reason() if real else f"x must be floating-point, not {self.x.dtype}"
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
         (shares,) = results = run(self)
-        slope = SoftmaxJacobian(
-            ids=self.ids, segments=self.segments, x=tangents["x"], shares=shares
-        )
+        slope = SoftmaxJacobian.on(self, x=tangents["x"], shares=shares)
         return results, run(slope)[0]

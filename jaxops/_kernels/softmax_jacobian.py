@@ -4,26 +4,32 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._arrays import where
-from jaxops._kernels.contract import broadcast, total
+from jaxops._kernels.contraction import broadcast, total
 from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, signature
 
 
 @signature
 class SoftmaxJacobian(RowKernel):
-    """The Jacobian of the softmax that gave `shares`, times `x`. A share of 0 hides its `x`.
+    """The Jacobian of the softmax that gave the shares s, times x: `s * (x - sum(s * x))`.
 
-    The Jacobian is symmetric, so this gives tangents and cotangents alike.
+    From s = exp(z) / sum(exp(z)), ds = s * dz - s * sum(s * dz), with sums over the segment. That
+    matrix is symmetric, so this gives tangents and cotangents alike. Where s is 0, x is ignored,
+    even if it is infinite.
     """
 
     shares: jax.Array  # like x, and 0 for padding
 
-    def flaw(self) -> str | None:
+    def invalid_reason(self) -> str | None:
         fits = jnp.issubdtype(self.x.dtype, jnp.floating) and self.shares.dtype == self.x.dtype
-        return super().flaw() if fits else "x and shares must have one floating-point dtype"
+        return (
+            super().invalid_reason() if fits else "x and shares must have one floating-point dtype"
+        )
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
+        """It is linear in x. By s, the tangent is `ds * (x - sum(s * x)) - s * sum(ds * x)`."""
+
         def over_segment(rows: jax.Array) -> jax.Array:
-            return run(broadcast(self.ids, *run(total(self.ids, self.segments, rows))))[0]
+            return run(broadcast(self, run(total(self, rows))[0]))[0]
 
         tangent = run(self.replace(x=tangents["x"]))[0] if "x" in tangents else None
         if (moved := tangents.get("shares")) is not None:

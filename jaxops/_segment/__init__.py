@@ -1,1 +1,1 @@
-"""The segment ops: argument checks, then one canonical form, then the kernels."""
+"""The public segment ops. Each checks its arguments, then runs a body made of kernel calls."""

@@ -1,5 +1,7 @@
 """Replacements for the four functions of `jax.ops`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +9,16 @@ from jax.lax import GatherScatterMode
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_choice, as_int
-from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
-from jaxops._kernels import Product
+from jaxops._arrays import MAX_ROWS, is_symbolic, where
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Grouping, Product
+from jaxops._segment import steps
 from jaxops._segment.call import Call, Ids, check_call
 from jaxops._segment.dtypes import sum_type, widen
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
 from jaxops._segment.reduction import run_reduction
-from jaxops._segment.segments import Segments
 
 Mode = GatherScatterMode | str | None
+_check = functools.partial(check_call, rows="broadcast")
 
 
 def segment_sum(
@@ -60,21 +62,11 @@ def segment_sum(
         >>> jaxops.segment_sum(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
         Array([2., 0., 5.], dtype=float32)
     """
-    call = check_call(
-        "segment_sum",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        rows="broadcast",
-    )
+    ctx = Context.checked("segment_sum", implementation, deterministic, out_sharding)
+    call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     call = _apply_mode(call, mode, bucket_size)
     if bucket_size is not None and jnp.issubdtype(call.dtype, jnp.inexact):
-        return call.run(_bucketed_sum, is_sum=True, bucket_size=int(bucket_size))
+        return call.apply(_bucketed_sum, is_sum=True, bucket_size=int(bucket_size))
     return run_reduction(call, "sum", sum_type(call.dtype), 0)
 
 
@@ -100,19 +92,10 @@ def segment_prod(
         >>> jaxops.segment_prod(jnp.array([3.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
         Array([ 2.,  1., 12.], dtype=float32)
     """
-    call = check_call(
-        "segment_prod",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        rows="broadcast",
-    )
-    return _apply_mode(call, mode, bucket_size).run(_product)
+    ctx = Context.checked("segment_prod", implementation, deterministic, out_sharding)
+    call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
+    call = _apply_mode(call, mode, bucket_size)
+    return call.apply(_product)
 
 
 def segment_max(
@@ -144,18 +127,8 @@ def segment_max(
         >>> jaxops.segment_max(jnp.array([3.0, 2.0, 4.0]), jnp.array([2, 0, 2]))
         Array([  2., -inf,   4.], dtype=float32)
     """
-    call = check_call(
-        "segment_max",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        rows="broadcast",
-    )
+    ctx = Context.checked("segment_max", implementation, deterministic, out_sharding)
+    call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     call = _apply_mode(call, mode, bucket_size)
     return run_reduction(call, "max", call.dtype, fill_value, ties)
 
@@ -182,25 +155,15 @@ def segment_min(
         >>> jaxops.segment_min(jnp.array([3, 2, 4]), jnp.array([2, 0, 2]), fill_value=-1)
         Array([ 2, -1,  3], dtype=int32)
     """
-    call = check_call(
-        "segment_min",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        rows="broadcast",
-    )
+    ctx = Context.checked("segment_min", implementation, deterministic, out_sharding)
+    call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     call = _apply_mode(call, mode, bucket_size)
     return run_reduction(call, "min", call.dtype, fill_value, ties)
 
 
 def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
     """Checks the arguments that come from `jax.ops`, and clips the ids if `mode` says so."""
-    op, size = call.op, call.plan.size
+    op, size = call.ctx.op, call.groups.segments
     if bucket_size is not None:
         as_int(op, "bucket_size", bucket_size, minimum=1)
     if isinstance(mode, GatherScatterMode):
@@ -208,23 +171,23 @@ def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
     modes = ("clip", "drop", "fill", "promise_in_bounds")
     if mode is None or as_choice(op, "mode", mode, modes) != "clip":
         return call
-    ids = jnp.clip(call.segments.ids, 0, jnp.int32(size) - 1)
-    return call._replace(segments=Segments(ids, size))
+    ids = jnp.clip(call.groups.ids, 0, jnp.int32(size) - 1)
+    return call._replace(groups=call.groups.replace(ids=ids))
 
 
-def _bucketed_sum(plan: Plan, x: jax.Array, ids: jax.Array, *, bucket_size: int) -> jax.Array:
-    buckets = -(-ids.size // bucket_size)
-    size = buckets * plan.size
+def _bucketed_sum(ctx: Context, x: jax.Array, groups: Grouping, *, bucket_size: int) -> jax.Array:
+    ids, buckets = groups.ids, -(-groups.ids.size // bucket_size)
+    size = buckets * groups.segments
     if not is_symbolic(size) and size > MAX_ROWS:
         raise ValueError(
-            f"segment_sum: bucket_size={bucket_size} makes {buckets} buckets of {plan.size} "
+            f"segment_sum: bucket_size={bucket_size} makes {buckets} buckets of {groups.segments} "
             "segments, more than 2^31 - 1 partial sums. Pass a larger bucket_size, or None."
         )
     bucket = jnp.arange(ids.size, dtype=np.int32) // min(bucket_size, MAX_ROWS)
-    apart = where(in_range(ids, plan.size), bucket * jnp.int32(plan.size) + ids, -1)
-    sums = plan._replace(size=size).sum(widen(x), apart)
-    return sums.reshape(buckets, plan.size, *x.shape[1:]).sum(0).astype(x.dtype)
+    apart = where(groups.real(), bucket * jnp.int32(groups.segments) + ids, -1)
+    sums = steps.total(ctx, widen(x), Grouping(ids=apart, segments=size))
+    return sums.reshape(buckets, groups.segments, *x.shape[1:]).sum(0).astype(x.dtype)
 
 
-def _product(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    return plan.run(Product(ids=ids, segments=plan.size, x=widen(x)))[0].astype(sum_type(x.dtype))
+def _product(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
+    return ctx.run(Product.on(groups, x=widen(x)))[0].astype(sum_type(x.dtype))

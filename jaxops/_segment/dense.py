@@ -1,23 +1,20 @@
 """From rows to a padded batch with an axis of segments, and back."""
 
-import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array
+from jaxops._arguments import concrete
 from jaxops._arrays import in_range, is_symbolic, where
-from jaxops._backends import Limit, enforce
-from jaxops._segment import meshes
-from jaxops._segment.call import Call, Ids, as_axis, check_call, table_size
-from jaxops._segment.indices import as_slots, known, may_overflow
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.moments import count_rows
-from jaxops._segment.places import as_fill, end_rows, row_positions
-from jaxops._segment.plan import Plan
-from jaxops._segment.segments import Segments
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Check, Grouping
+from jaxops._segment import meshes, steps
+from jaxops._segment.call import Call, Ids, check_call, check_table
+from jaxops._segment.indices import as_slots, may_overflow
+from jaxops._segment.places import as_fill, end_rows
 
 
 def segment_to_dense(
@@ -54,24 +51,20 @@ def segment_to_dense(
         >>> dense.tolist(), mask.tolist()
         ([[5, 0], [3, 8]], [[True, False], [True, True]])
     """
-    op, options = "segment_to_dense", (implementation, deterministic)
-    call = check_call(
-        op, data, segment_ids, num_segments, indices_are_sorted, axis, *options, out_sharding
-    )
+    ctx = Context.checked("segment_to_dense", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     if max_length is None:
-        if (lengths := _known_lengths(call.segments)) is None:
+        if (lengths := _concrete_lengths(call.groups)) is None:
             raise ValueError(
-                f"{op}: max_length=None needs the values of segment_ids, which are traced here. "
-                "Pass max_length as a static int."
+                f"{ctx.op}: max_length=None needs the values of segment_ids, which are traced "
+                "here. Pass max_length as a static int."
             )
         max_length = int(lengths.max(initial=0))
     length = call.slots("max_length", max_length)
-    call = _checked(call, length, overflow)
-    dense = call.run(_to_dense, as_fill(call, fill_value), shapes="rows->slots", length=length)
-    of_ids = call._replace(
-        data=call.segments.ids, axis=0, out_sharding=meshes.of_axes(out_sharding, call.axis, 2)
-    )
-    return dense, of_ids.run(_mask, shapes="rows->slots", length=length)
+    static: dict[str, Any] = {"length": length, "checks": _must_check(call, length, overflow)}
+    dense = call.apply(_to_dense, as_fill(call, fill_value), shapes="rows->slots", **static)
+    of_ids = call.on_ids(meshes.of_axes(out_sharding, call.axis, 2))
+    return dense, of_ids.apply(_mask, shapes="rows->slots", **static)
 
 
 def segment_from_dense(
@@ -94,73 +87,64 @@ def segment_from_dense(
         >>> jaxops.segment_from_dense(jnp.array([[5, 0], [3, 8]]), jnp.array([1, 0, 1, -1]))
         Array([3, 5, 8, 0], dtype=int32)
     """
-    op = "segment_from_dense"
-    batch = as_array(op, "dense", dense)
-    start = as_axis(op, "dense", batch, axis)
-    if batch.ndim < start + 2:
+    ctx = Context.checked("segment_from_dense", implementation, deterministic, out_sharding)
+    call = check_table(ctx, "dense", dense, segment_ids, axis)
+    if call.data.ndim < call.axis + 2:
         raise ValueError(
-            f"{op}: dense has shape {batch.shape}. Pass (num_segments, max_length, *features) from "
-            f"axis {axis} on, as segment_to_dense gives it."
+            f"{ctx.op}: dense has shape {call.data.shape}. Pass (num_segments, max_length, "
+            f"*features) from axis {axis} on, as segment_to_dense gives it."
         )
-    size = table_size(op, "dense", batch, axis, segment_ids)
-    length = as_slots(op, "max_length", batch.shape[start + 1], size)
-    call = check_call(
-        op,
-        batch,
-        segment_ids,
-        size,
-        False,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        name="dense",
-        rows="unrelated",
-    )
-    return _checked(call, length, overflow).run(_from_dense, shapes="slots->rows")
+    length = as_slots(ctx.op, "max_length", call.data.shape[call.axis + 1], call.groups.segments)
+    return call.apply(_from_dense, shapes="slots->rows", checks=_must_check(call, length, overflow))
 
 
-def _known_lengths(segments: Segments) -> np.ndarray | None:
+def _concrete_lengths(groups: Grouping) -> np.ndarray | None:
     """The number of rows in each segment up to the last that has any, unless they are traced."""
-    size = segments.num_segments
-    ids = None if is_symbolic(size) else known(segments.ids)
-    return None if ids is None else np.bincount(ids[(ids >= 0) & (ids < size)])
+    ids = None if is_symbolic(groups.segments) else concrete(groups.ids)
+    return None if ids is None else np.bincount(ids[(ids >= 0) & (ids < groups.segments)])
 
 
-def _checked(call: Call, length: int, overflow: object) -> Call:
-    """Raises if a segment has over `length` rows: now for known ids, else when the program runs."""
-    segments, limit = call.segments, Limit("max_length", length, "a segment", "rows")
-    if not may_overflow(call.op, overflow, segments.num_rows, length) or call.plan.size == 0:
-        return call
-    if not is_symbolic(length) and (lengths := _known_lengths(segments)) is not None:
-        if (longest := lengths.max(initial=0)) > length:
-            raise ValueError(limit.message(call.op, longest, f"segment {lengths.argmax()}"))
-        return call
-    counts = call._replace(data=segments.ids, axis=0, out_sharding=None).run(count_rows)
-    ids = segments.ids + enforce(call.plan.run, limit, counts.max())
-    plan = call.plan._replace(run=call.plan.run.on(segments.ids).only_for(ids))
-    return call._replace(plan=plan, segments=dataclasses.replace(segments, ids=ids))
+def _must_check(call: Call, length: int, overflow: object) -> bool:
+    """Raises if known ids overflow. Returns whether traced ones need a check at run time."""
+    groups = call.groups
+    if not may_overflow(call.ctx.op, overflow, groups.ids.size, length) or groups.segments == 0:
+        return False
+    if is_symbolic(length) or (lengths := _concrete_lengths(groups)) is None:
+        return True
+    if (longest := lengths.max(initial=0)) > length:
+        check = _check(longest, length, f"segment {lengths.argmax()}")
+        raise ValueError(check.message(call.ctx.op, longest))
+    return False
 
 
-def _slots(plan: Plan, ids: jax.Array, length: int) -> jax.Array:
-    """Where each row lies in the flattened batch, or -1."""
-    positions = row_positions(plan, ids)
-    return where(in_range(positions, length), ids * jnp.asarray(length, np.int32) + positions, -1)
+def _check(longest: Any, length: int, holder: str = "a segment") -> Check:
+    return Check(ids=longest, segments=length, name="max_length", holder=holder, units="rows")
+
+
+def _slots(ctx: Context, groups: Grouping, length: int, checks: bool) -> Grouping:
+    """Groups each row by its own place in the flattened batch."""
+    positions = steps.positions(ctx, groups)
+    if checks:
+        positions += steps.enforce(ctx, _check(positions.max() + 1, length))
+    slots = where(in_range(positions, length), groups.ids * jnp.int32(length) + positions, -1)
+    return Grouping(ids=slots, segments=groups.segments * length)
 
 
 def _to_dense(
-    plan: Plan, x: jax.Array, ids: jax.Array, fill: jax.Array, *, length: int
+    ctx: Context, x: jax.Array, groups: Grouping, fill: jax.Array, *, length: int, checks: bool
 ) -> jax.Array:
-    # Rows are fetched, and not added into place, so that they arrive bit for bit.
-    batch = plan.regrouped(plan.size * length)
-    dense = end_rows(batch, x, _slots(plan, ids, length), fill, kind="max")
-    return dense.reshape(plan.size, length, *x.shape[1:])
+    # Rows are gathered, and not added into place, so that -0.0 and NaNs keep their bits.
+    dense = end_rows(ctx, x, _slots(ctx, groups, length, checks), fill, kind="max")
+    return dense.reshape(groups.segments, length, *x.shape[1:])
 
 
-def _mask(plan: Plan, _: jax.Array, ids: jax.Array, *, length: int) -> jax.Array:
-    return jnp.arange(length, dtype=np.int32)[None] < plan.lengths(ids)[:, None]
+def _mask(ctx: Context, _: jax.Array, groups: Grouping, *, length: int, checks: bool) -> jax.Array:
+    counts = steps.count(ctx, groups)
+    if checks:
+        counts += steps.enforce(ctx, _check(counts.max(), length))
+    return jnp.arange(length, dtype=np.int32)[None] < counts[:, None]
 
 
-def _from_dense(plan: Plan, dense: jax.Array, ids: jax.Array) -> jax.Array:
-    flat = jax.lax.collapse(dense, 0, 2)
-    return plan.regrouped(flat.shape[0]).broadcast(flat, _slots(plan, ids, dense.shape[1]))
+def _from_dense(ctx: Context, dense: jax.Array, groups: Grouping, *, checks: bool) -> jax.Array:
+    slots = _slots(ctx, groups, dense.shape[1], checks)
+    return steps.broadcast(ctx, jax.lax.collapse(dense, 0, 2), slots)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arrays import keeping_64_bits, pin, wide_type
+from jaxops._arrays import keeping_64_bits, materialize, wide_type
 
 
 def float_type(dtype: np.dtype) -> np.dtype:
@@ -28,11 +28,11 @@ def product_type(*arrays: Any) -> np.dtype:
 
 
 def as_factor(array: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Kernels widen the rows that they read. Only other conversions happen beforehand."""
+    """Converts a factor to `dtype`, unless the kernel can widen just the rows that it reads."""
     narrows = array.dtype.itemsize > wide_type(dtype).itemsize
     return array.astype(dtype) if narrows or jnp.issubdtype(dtype, jnp.complexfloating) else array
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """Converts to `wide_type`. Half precision stays rounded as it came."""
-    return x if wide_type(x.dtype) == x.dtype else pin(x).astype(wide_type(x.dtype))
+    """Converts to `wide_type`, without letting XLA skip an earlier rounding to half precision."""
+    return x if wide_type(x.dtype) == x.dtype else materialize(x).astype(wide_type(x.dtype))

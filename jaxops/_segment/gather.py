@@ -6,10 +6,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice
+from jaxops._dispatch import Context, Sharding
 from jaxops._segment.call import Ids, check_call, table_size
 from jaxops._segment.dtypes import float_type, product_type, sum_type
-from jaxops._segment.indices import as_indices, as_size, narrow
-from jaxops._segment.meshes import Sharding
+from jaxops._segment.indices import as_indices, as_size, to_int32
 from jaxops._segment.reduction import Kind, run_reduction
 from jaxops._segment.segments import Segments
 
@@ -66,28 +66,19 @@ def gather_reduce(
             f"{_OP}: num_segments is required, since inferring it would drop the last segments "
             "if they have no edge. Pass it (for message passing, x.shape[0]), or pass Segments."
         )
+    ctx = Context.checked(_OP, implementation, deterministic, out_sharding)
     call = check_call(
-        _OP,
-        x,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        0,
-        implementation,
-        deterministic,
-        out_sharding,
-        name="x",
-        rows="unrelated",
+        ctx, x, segment_ids, num_segments, indices_are_sorted, name="x", rows="unrelated"
     )
     nodes, features = table_size(_OP, "x", call.data, 0, sources), call.data.shape[1:]
-    edges = call.segments.ids.shape
+    edges = call.groups.ids.shape
     index = as_indices(_OP, "sources", sources.ids if isinstance(sources, Segments) else sources)
     if index.shape != edges:
         raise ValueError(
             f"{_OP}: sources of shape {index.shape} do not match segment_ids of shape {edges}. "
             "Pass one of each per edge."
         )
-    index = narrow(index, as_size(_OP, "the number of rows of x", nodes))
+    index = to_int32(index, as_size(_OP, "the number of rows of x", nodes))
 
     dtype = call.dtype
     if weights is not None:

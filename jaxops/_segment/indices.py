@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_choice, as_int, read_array
+from jaxops._arguments import as_choice, as_int, concrete, read_array
 from jaxops._arrays import MAX_ROWS, is_symbolic, keeping_64_bits
 
 
@@ -51,18 +51,7 @@ def may_overflow(op: str, overflow: object, rows: int, limit: int) -> bool:
     return checks and jax.core.min_dim(rows, limit) != rows
 
 
-def known(array: Any) -> np.ndarray | None:
-    """The array's values, unless they are traced or lie in other processes."""
-    if isinstance(array, jax.core.Tracer):
-        return None
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return None
-    return np.asarray(jax.device_get(array))
-
-
-def narrow(index: Any, size: int) -> Any:
+def to_int32(index: Any, size: int) -> Any:
     """Returns int32 indices. One outside `[0, size)` stays outside, on the same side."""
     if index.dtype == np.int32:
         return index
@@ -75,7 +64,7 @@ def narrow(index: Any, size: int) -> Any:
 
 
 def infer_num_segments(op: str, ids: Any) -> int:
-    values = known(ids)
+    values = concrete(ids)
     if values is None:
         raise ValueError(
             f"{op}: num_segments=None needs the values of segment_ids, which are traced here. "
@@ -92,7 +81,7 @@ def infer_num_segments(op: str, ids: Any) -> int:
 
 def check_sorted(op: str, ids: Any, size: int | None) -> None:
     """Raises if known ids fall, padding aside. Without a `size`, nothing is padding."""
-    values = known(ids)
+    values = concrete(ids)
     if values is None or values.size == 0:
         return
     values = values.ravel()

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxops._arguments import fits_jax, read_array
+from jaxops._arguments import concrete, fits_jax, read_array
 from jaxops._arrays import expand, in_range, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_together
-from jaxops._backends import Limit, Runner, enforce, in_plain_jax
-from jaxops._kernels import Top, extreme
-from jaxops._segment import meshes
-from jaxops._segment.indices import as_indices, as_size, known, may_overflow
-from jaxops._segment.plan import Plan
+from jaxops._dispatch import Context, in_plain_jax
+from jaxops._kernels import Check, Grouping, Top, extreme
+from jaxops._segment import meshes, steps
+from jaxops._segment.indices import as_indices, as_size, may_overflow
 
 _OP = "Segments.from_keys"
 
@@ -37,11 +36,11 @@ def number_keys(
     rows = array.shape[0]
     checks = may_overflow(_OP, overflow, rows, rows if size is None else size)
 
-    values = known(array)
+    values = concrete(array)
     if values is not None and not is_symbolic(size or 0):
-        flags = np.ones(len(values), bool) if real is None else known(real)
+        flags = np.ones(len(values), bool) if real is None else concrete(real)
         if flags is not None:
-            return _number_known(values, flags, size, checks)
+            return _number_concrete(values, flags, size, checks)
     if size is None:
         raise ValueError(
             f"{_OP}: num_segments=None needs the values of keys and mask, which are traced here. "
@@ -52,16 +51,14 @@ def number_keys(
             f"{_OP}: keys of dtype {values.dtype} do not fit 32 bits, and the mask is traced. "
             "Enable jax_enable_x64, or split each key into two parts."
         )
-    run = Runner(_OP, plain=in_plain_jax())
-    ids, unique, distinct = _number_traced(Plan(run, size), array, real)
-    if checks:
-        zero = enforce(run, _limit(size), distinct)
-        ids, unique = ids + zero, unique + zero.astype(unique.dtype)
+    ids, unique = _number_traced(Context(_OP, plain=in_plain_jax()), size, checks, array, real)
     return ids, size, unique
 
 
-def _limit(size: int) -> Limit:
-    return Limit("num_segments", size, "keys", "distinct keys")
+def _check(distinct: Any, size: int) -> Check:
+    return Check(
+        ids=distinct, segments=size, name="num_segments", holder="keys", units="distinct keys"
+    )
 
 
 def _as_mask(mask: object, keys: tuple[int, ...]) -> Any:
@@ -79,10 +76,10 @@ def _as_mask(mask: object, keys: tuple[int, ...]) -> Any:
     return array.astype(bool)
 
 
-def _number_known(
+def _number_concrete(
     keys: np.ndarray, real: np.ndarray, size: int | None, checks: bool
 ) -> tuple[jax.Array, int, Any]:
-    """On the host, where a data loader's changing shapes compile nothing."""
+    """Uses NumPy, so that a data loader's changing shapes compile nothing."""
     parts = keys if keys.ndim == 2 else keys[:, None]
     order = np.flatnonzero(real)[np.lexsort(parts[real].T[::-1])]
     ordered, fresh = parts[order], np.ones(len(order), bool)
@@ -91,7 +88,7 @@ def _number_known(
     ids[order] = fresh.cumsum() - 1
     if size is not None and len(found) > size:
         if checks:
-            raise ValueError(_limit(size).message(_OP, len(found)))
+            raise ValueError(_check(len(found), size).message(_OP, len(found)))
         ids[ids >= size], found = -1, found[:size]
     size = len(found) if size is None else size
     unused = np.full((size - len(found), *keys.shape[1:]), -1).astype(keys.dtype)
@@ -99,35 +96,40 @@ def _number_known(
     return jnp.asarray(ids), size, jnp.asarray(unique) if fits_jax(found) else unique
 
 
-@jax.jit(static_argnums=0)
-def _number_traced(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Array, ...]:
-    def default_specs() -> tuple[PartitionSpec, ...]:
-        return PartitionSpec(jax.typeof(keys).sharding.spec.partitions[0]), jax.P(), jax.P()
+@jax.jit(static_argnums=(0, 1, 2))
+def _number_traced(
+    ctx: Context, size: int, checks: bool, keys: jax.Array, real: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    def default_specs() -> tuple[PartitionSpec, PartitionSpec]:
+        return PartitionSpec(jax.typeof(keys).sharding.spec.partitions[0]), PartitionSpec()
 
     with keeping_64_bits(keys):
-        number = functools.partial(_number, plan)
+        number = functools.partial(_number, ctx, size, checks)
         return meshes.on_mesh(_OP, number, (keys, real), None, default_specs)
 
 
-def _number(plan: Plan, keys: jax.Array, real: jax.Array | None) -> tuple[jax.Array, ...]:
-    """Returns the ids, each segment's key, and the number of distinct keys."""
-    rows = keys.shape[0]
+def _number(
+    ctx: Context, size: int, checks: bool, keys: jax.Array, real: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Sorts the rows by key, and starts a new segment wherever the key changes."""
+    rows, take = keys.shape[0], functools.partial(steps.take_rows, ctx)
     numbers, parts = jnp.arange(rows, dtype=np.int32), expand(keys, 2)
     order = numbers if real is None else where(real, numbers, -1)
     parts, order = vary_together(parts, order)
     # A stable sort by each part, from the last, orders whole keys. Padding goes to the end as -1.
     for part in reversed(range(parts.shape[1])):
-        ids, x = where(order < 0, order, 0), plan.rows(parts[:, part], order)
-        moves = plan.run(Top(ids=ids, segments=1, x=x, count=rows))[0][0]
-        order = plan.rows(order + 1, moves) - 1
+        ids, x = where(order < 0, order, 0), take(parts[:, part], order)
+        moves = ctx.run(Top(ids=ids, segments=1, x=x, count=rows))[0][0]
+        order = take(order + 1, moves) - 1
 
-    ordered = plan.rows(parts, order)
-    changes = (ordered != plan.rows(parts, plan.rows(order, numbers - 1))).any(1)
+    changes = (take(parts, order) != take(parts, take(order, numbers - 1))).any(1)
     is_new = (((numbers == 0) | changes) & (order >= 0)).astype(np.int32)
     ranks = jnp.cumsum(is_new, dtype=np.int32) - 1
-    ranks = where((order >= 0) & in_range(ranks, plan.size), ranks, -1)
-    (ids,) = plan.run(extreme("max", order, rows, ranks))
-    (holders,) = plan.run(extreme("max", ranks, plan.size, order))
+    if checks:
+        ranks += steps.enforce(ctx, _check(is_new.sum(dtype=np.int32), size))
+    ranks = where((order >= 0) & in_range(ranks, size), ranks, -1)
+    (ids,) = ctx.run(extreme("max", Grouping(ids=order, segments=rows), ranks))
+    (holders,) = ctx.run(extreme("max", Grouping(ids=ranks, segments=size), order))
     unused = np.array(-1).astype(keys.dtype)
-    unique = where(expand(holders >= 0, keys.ndim), plan.rows(keys, holders), unused)
-    return where(ids < 0, -1, ids), unique, is_new.sum(dtype=np.int32)
+    unique = where(expand(holders >= 0, keys.ndim), take(keys, holders), unused)
+    return where(ids < 0, -1, ids), unique

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-Sharding = NamedSharding | PartitionSpec | None
+from jaxops._dispatch import Sharding
+
 Operands = Sequence[jax.Array | None]
 _Result = TypeVar("_Result")
 
@@ -27,7 +28,8 @@ def on_mesh(
         with jax.sharding.use_abstract_mesh(mesh):
             automatic = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=sharding)
             if mesh.manual_axes:
-                # A value saved on automatic axes cannot leave `shard_map`, so save only operands.
+                # `shard_map` cannot return a residual that lies on automatic axes, so the backward
+                # pass recomputes from the operands.
                 automatic = jax.checkpoint(automatic)
             return automatic(*jax.tree.map(_typed_on_mesh, operands))
     if out_sharding is None:
@@ -102,6 +104,9 @@ def _find_mesh(op: str, operands: Operands, out_sharding: Sharding) -> AbstractM
 
 
 def _typed_on_mesh(array: jax.Array) -> jax.Array:
-    """Under `vmap`, a gradient cannot return to an operand with no mesh, such as a NumPy one."""
+    """Gives an operand with no mesh, such as a NumPy one, a type on the current mesh.
+
+    Without that, `auto_axes` under `vmap` fails to give it a gradient.
+    """
     needs_mesh = jax.typeof(array).sharding.mesh.empty and jnp.issubdtype(array.dtype, jnp.inexact)
     return array[None].reshape(array.shape) if needs_mesh else array

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxops._arguments import as_flag
 from jaxops._arrays import identity, is_symbolic, where
-from jaxops._kernels import Rank, Top
-from jaxops._segment.call import Ids, as_flag, check_call, check_real
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Grouping, Rank, Top
+from jaxops._segment import steps
+from jaxops._segment.argmax import first_winner
+from jaxops._segment.call import Ids, check_call, check_real
 from jaxops._segment.dtypes import widen
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
-from jaxops._segment.positions import first_winner
 from jaxops._segment.reduction import fill_operand
 
 
@@ -49,24 +50,15 @@ def segment_top_k(
         >>> values.tolist(), rows.tolist()
         ([[9.0, 5.0], [7.0, -inf]], [[1, 2], [3, -1]])
     """
-    call = check_call(
-        "segment_top_k",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_top_k", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
     count = call.slots("k", k)
-    largest = as_flag(call.op, "largest", largest)
+    largest = as_flag(call.ctx.op, "largest", largest)
     if fill_value is None:
         fill_value = identity("max" if largest else "min", call.dtype)
-    fill = fill_operand(call.op, fill_value, call.dtype)
-    return call.run(_top_k, fill, shapes="rows->slots", count=count, largest=largest)
+    fill = fill_operand(call.ctx.op, fill_value, call.dtype)
+    return call.apply(_top_k, fill, shapes="rows->slots", count=count, largest=largest)
 
 
 def segment_rank(
@@ -90,20 +82,11 @@ def segment_rank(
         >>> jaxops.segment_rank(jnp.array([3, 9, 3, 7, 1]), jnp.array([0, 0, 0, 1, -1]))
         Array([ 0,  2,  1,  0, -1], dtype=int32)
     """
-    call = check_call(
-        "segment_rank",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_rank", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    descending = as_flag(call.op, "descending", descending)
-    return call.run(_rank, shapes="rows->rows", descending=descending)
+    descending = as_flag(call.ctx.op, "descending", descending)
+    return call.apply(_rank, shapes="rows->rows", descending=descending)
 
 
 def sortable(x: jax.Array) -> jax.Array:
@@ -111,16 +94,16 @@ def sortable(x: jax.Array) -> jax.Array:
 
 
 def _top_k(
-    plan: Plan, x: jax.Array, ids: jax.Array, fill: jax.Array, *, count: int, largest: bool
+    ctx: Context, x: jax.Array, groups: Grouping, fill: jax.Array, *, count: int, largest: bool
 ) -> tuple[jax.Array, jax.Array]:
     if not is_symbolic(count) and count == 1:
-        rows = first_winner(plan, x, ids, kind="max" if largest else "min")[..., None]
+        rows = first_winner(ctx, x, groups, kind="max" if largest else "min")[..., None]
     else:
-        top = Top(ids=ids, segments=plan.size, x=sortable(x), count=count, descending=largest)
-        (rows,) = plan.run(top)
-    values = where(rows >= 0, plan.entries(x, rows), fill.astype(x.dtype))
+        top = Top.on(groups, x=sortable(x), count=count, descending=largest)
+        (rows,) = ctx.run(top)
+    values = where(rows >= 0, steps.take_entries(ctx, x, rows), fill.astype(x.dtype))
     return jnp.moveaxis(values, -1, 1), jnp.moveaxis(rows, -1, 1)
 
 
-def _rank(plan: Plan, x: jax.Array, ids: jax.Array, *, descending: bool) -> jax.Array:
-    return plan.run(Rank(ids=ids, segments=plan.size, x=sortable(x), descending=descending))[0]
+def _rank(ctx: Context, x: jax.Array, groups: Grouping, *, descending: bool) -> jax.Array:
+    return ctx.run(Rank.on(groups, x=sortable(x), descending=descending))[0]

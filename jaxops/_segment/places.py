@@ -8,12 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arrays import MAX_ROWS, expand, in_range, where
-from jaxops._kernels import Cumsum, extreme
-from jaxops._segment.call import Call, Ids, check_call
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Grouping, extreme
+from jaxops._segment import steps
+from jaxops._segment.call import Call, Ids, check_call, check_ids
 from jaxops._segment.reduction import fill_operand
-from jaxops._segment.segments import as_segments
 
 
 def segment_positions(
@@ -32,12 +31,8 @@ def segment_positions(
         >>> jaxops.segment_positions(jnp.array([1, 1, 0, -1, 1]))
         Array([ 0,  1,  0, -1,  2], dtype=int32)
     """
-    op = "segment_positions"
-    segments = as_segments(op, segment_ids, num_segments)
-    call = check_call(
-        op, segments.ids, segments, None, False, 0, implementation, deterministic, out_sharding
-    )
-    return call.run(_numbered, shapes="rows->rows")
+    ctx = Context.checked("segment_positions", implementation, deterministic, out_sharding)
+    return check_ids(ctx, segment_ids, num_segments).apply(_positions, shapes="rows->rows")
 
 
 def segment_first(
@@ -60,18 +55,9 @@ def segment_first(
         >>> jaxops.segment_first(jnp.array([3, 5, 8]), jnp.array([2, 0, 2]))
         Array([5, 0, 3], dtype=int32)
     """
-    call = check_call(
-        "segment_first",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
-    return call.run(end_rows, as_fill(call, fill_value), kind="min")
+    ctx = Context.checked("segment_first", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
+    return call.apply(end_rows, as_fill(call, fill_value), kind="min")
 
 
 def segment_last(
@@ -92,34 +78,23 @@ def segment_last(
         >>> jaxops.segment_last(jnp.array([3, 5, 8]), jnp.array([2, 0, 2]), fill_value=-1)
         Array([ 5, -1,  8], dtype=int32)
     """
-    call = check_call(
-        "segment_last",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
-    return call.run(end_rows, as_fill(call, fill_value), kind="max")
+    ctx = Context.checked("segment_last", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
+    return call.apply(end_rows, as_fill(call, fill_value), kind="max")
 
 
 def as_fill(call: Call, fill_value: object) -> ArrayLike:
-    return fill_operand(call.op, 0 if fill_value is None else fill_value, call.dtype)
+    return fill_operand(call.ctx.op, 0 if fill_value is None else fill_value, call.dtype)
 
 
-def row_positions(plan: Plan, ids: jax.Array) -> jax.Array:
-    return plan.run(Cumsum(ids=ids, segments=plan.size, x=jnp.ones_like(ids)))[0] - 1
-
-
-def _numbered(plan: Plan, _: jax.Array, ids: jax.Array) -> jax.Array:
-    return row_positions(plan, ids)
+def _positions(ctx: Context, _: jax.Array, groups: Grouping) -> jax.Array:
+    return steps.positions(ctx, groups)
 
 
 def end_rows(
-    plan: Plan, x: jax.Array, ids: jax.Array, fill: jax.Array, *, kind: Literal["min", "max"]
+    ctx: Context, x: jax.Array, groups: Grouping, fill: jax.Array, *, kind: Literal["min", "max"]
 ) -> jax.Array:
-    (rows,) = plan.run(extreme(kind, ids, plan.size, jnp.arange(ids.size, dtype=np.int32)))
-    return where(expand(in_range(rows, MAX_ROWS), x.ndim), plan.rows(x, rows), fill.astype(x.dtype))
+    """The row of each segment that has the lowest or the highest number."""
+    (rows,) = ctx.run(extreme(kind, groups, jnp.arange(groups.ids.size, dtype=np.int32)))
+    is_found = expand(in_range(rows, MAX_ROWS), x.ndim)
+    return where(is_found, steps.take_rows(ctx, x, rows), fill.astype(x.dtype))

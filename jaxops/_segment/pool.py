@@ -8,9 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_choice
+from jaxops._dispatch import Context, Sharding
 from jaxops._segment.call import Ids, check_call, check_real
 from jaxops._segment.indices import as_indices, check_sorted
-from jaxops._segment.meshes import Sharding
 from jaxops._segment.reduction import Kind, run_reduction
 from jaxops._segment.segments import Segments
 
@@ -50,26 +50,16 @@ def segment_pool(
     op = "segment_pool"
     kind = _KINDS[as_choice(op, "pooltype", pooltype, tuple(_KINDS))]
     segment_ids = _without_column(op, segment_ids)
-    call = check_call(
-        op,
-        x,
-        segment_ids,
-        num_segments,
-        True,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        name="x",
-    )
+    ctx = Context.checked(op, implementation, deterministic, out_sharding)
+    call = check_call(ctx, x, segment_ids, num_segments, True, axis=axis, name="x")
     check_real(call)
     if call.dtype == np.bool_:
         raise TypeError(f"{op}: x has dtype bool. Convert it to numbers, or use segment_max.")
     if not isinstance(segment_ids, Segments):
-        size = None if num_segments is None else call.plan.size
+        size = None if num_segments is None else call.groups.segments
         check_sorted(op, segment_ids, size)
     elif not segment_ids.in_order:
-        check_sorted(op, segment_ids.ids, call.plan.size)
+        check_sorted(op, segment_ids.ids, call.groups.segments)
     return run_reduction(call, kind, call.dtype, fill_value, ties)
 
 

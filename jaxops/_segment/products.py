@@ -10,12 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._arguments import as_array, read_array
 from jaxops._arrays import keeping_64_bits
-from jaxops._kernels import Contract, Matmul
-from jaxops._segment.call import Call, Ids, as_axis, check_call, table_size
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import EdgeContraction, Grouping, Matmul
+from jaxops._segment.call import Call, Ids, as_axis, check_call, check_table, table_size
 from jaxops._segment.dtypes import as_factor, product_type, sum_type
-from jaxops._segment.indices import as_indices, as_size, narrow
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
+from jaxops._segment.indices import as_indices, as_size, to_int32
 from jaxops._segment.segments import Segments, as_segments
 
 
@@ -68,20 +67,19 @@ def gather_dot(
     index = as_indices(op, "sources", sources.ids if isinstance(sources, Segments) else sources)
     if not isinstance(targets, Segments):
         targets = as_indices(op, "targets", targets)
-    size = table_size(op, "y", right, 0, targets)
-    options = implementation, deterministic, out_sharding
-    call = check_call(op, right, targets, size, False, 0, *options, name="y", rows="unrelated")
-    if index.shape != call.segments.ids.shape:
+    ctx = Context.checked(op, implementation, deterministic, out_sharding)
+    call = check_table(ctx, "y", right, targets)
+    if index.shape != call.groups.ids.shape:
         raise ValueError(
             f"{op}: sources of shape {index.shape} do not match targets of shape "
-            f"{call.segments.ids.shape}. Pass one of each per edge."
+            f"{call.groups.ids.shape}. Pass one of each per edge."
         )
-    index = narrow(index, nodes)
+    index = to_int32(index, nodes)
     dtype = product_type(left, right)
     if not jnp.issubdtype(dtype, jnp.inexact):
         with keeping_64_bits(scalar := jax.ShapeDtypeStruct((), dtype)):
             dtype = jax.eval_shape(jnp.sum, scalar).dtype
-    return call.run(_dot, left, index, shapes="segments->rows", contracts=True, dtype=dtype)
+    return call.apply(_dot, left, index, shapes="segments->rows", contracts=True, dtype=dtype)
 
 
 def segment_matmul(
@@ -118,19 +116,31 @@ def segment_matmul(
         >>> jaxops.segment_matmul(data, matrices, jnp.array([1, 0])).tolist()
         [[10], [7]]
     """
-    op = "segment_matmul"
-    table = as_array(op, "matrices", matrices)
+    ctx = Context.checked("segment_matmul", implementation, deterministic, out_sharding)
+    return multiply(ctx, data, matrices, segment_ids, precision, preferred_element_type, axis)
+
+
+def multiply(
+    ctx: Context,
+    data: ArrayLike,
+    matrices: ArrayLike,
+    segment_ids: Ids,
+    precision: jax.lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None = None,
+    axis: int = 0,
+) -> jax.Array:
+    """`segment_matmul` under the caller's own name."""
+    op, table = ctx.op, as_array(ctx.op, "matrices", matrices)
     if table.ndim != 3:
         raise ValueError(
             f"{op}: matrices has shape {table.shape}. Pass one matrix a segment, as "
             "(segments, in, out)."
         )
     size = table_size(op, "matrices", table, 0, segment_ids)
-    options = implementation, deterministic, out_sharding
     data, segments = read_array(op, "data", data), as_segments(op, segment_ids, size)
     _check_routing(op, data.shape[as_axis(op, "data", data, axis) :], segments)
-    call = check_call(op, data, segments, size, False, axis, *options)
-    shape, ids = call.data.shape, call.segments.ids
+    call = check_call(ctx, data, segments, size, axis=axis)
+    shape, ids = call.data.shape, call.groups.ids
     if len(shape) == call.axis + ids.ndim or shape[-1] != table.shape[1]:
         raise ValueError(
             f"{op}: data of shape {shape} does not match matrices of shape {table.shape}. After "
@@ -138,7 +148,7 @@ def segment_matmul(
             f"{table.shape[1]}."
         )
     dtype = product_type(call.data, table)
-    return call.run(
+    return call.apply(
         _matmul,
         table,
         shapes="rows->rows",
@@ -176,15 +186,15 @@ def _result_type(call: Call, operands: np.dtype, preferred: DTypeLike | None) ->
     own = [kind for kind in (jnp.floating, jnp.complexfloating) if jnp.issubdtype(operands, kind)]
     if not any(jnp.issubdtype(dtype, kind) for kind in own or (jnp.integer, jnp.floating)):
         raise TypeError(
-            f"{call.op}: preferred_element_type={preferred!r} cannot hold products of {operands}. "
-            "Pass a dtype of the same kind, such as a wider one."
+            f"{call.ctx.op}: preferred_element_type={preferred!r} cannot hold products of "
+            f"{operands}. Pass a dtype of the same kind, such as a wider one."
         )
     with keeping_64_bits(jax.ShapeDtypeStruct((), operands)):
         return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def _as_precision(op: str, value: Any) -> jax.lax.PrecisionLike:
-    """Reads `jax.default_matmul_precision` now, since the product is traced after it has ended."""
+    """Reads `jax.default_matmul_precision` now. The product is only traced at lowering."""
     value = jax.config.values["jax_default_matmul_precision"] if value is None else value
     if isinstance(value, str):
         value = jax.lax.DotAlgorithmPreset.__members__.get(value.upper(), value.lower())
@@ -200,41 +210,46 @@ def _as_precision(op: str, value: Any) -> jax.lax.PrecisionLike:
 
 
 def _dot(
-    plan: Plan, y: jax.Array, ids: jax.Array, x: jax.Array, sources: jax.Array, *, dtype: np.dtype
+    ctx: Context,
+    y: jax.Array,
+    groups: Grouping,
+    x: jax.Array,
+    sources: jax.Array,
+    *,
+    dtype: np.dtype,
 ) -> jax.Array:
     features = jnp.broadcast_shapes(x.shape[1:], y.shape[1:])
     x, y = (jnp.broadcast_to(as_factor(a, dtype), (a.shape[0], *features)) for a in (x, y))
-    kernel = Contract(
+    kernel = EdgeContraction.on(
+        groups,
         output="weights",
-        shape=(ids.size, *features[:-1]),
+        shape=(groups.ids.size, *features[:-1]),
         dtype=dtype,
-        segments=plan.size,
-        ids=ids,
-        sources=sources.reshape(ids.shape),
+        sources=sources.reshape(groups.ids.shape),
         x=x,
         y=y,
     )
-    return plan.run(kernel)[0]
+    return ctx.run(kernel)[0]
 
 
 def _matmul(
-    plan: Plan,
+    ctx: Context,
     x: jax.Array,
-    ids: jax.Array,
+    groups: Grouping,
     matrices: jax.Array,
     *,
     dtype: np.dtype,
     precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
     common, (*rows, _), outer = product_type(x, matrices), x.shape, matrices.shape[-1]
-    kernel = Matmul(
+    ids = jax.lax.collapse(jax.lax.broadcast_in_dim(groups.ids, rows, (0,)), 0)
+    kernel = Matmul.on(
+        groups.rearranged(ids=ids),
         output="y",
         shape=(math.prod(rows), outer),
         dtype=dtype,
         precision=precision,
-        segments=plan.size,
-        ids=jax.lax.collapse(jax.lax.broadcast_in_dim(ids, rows, (0,)), 0),
         x=jax.lax.collapse(as_factor(x, common), 0, x.ndim - 1),
         matrices=as_factor(matrices, common),
     )
-    return plan.run(kernel)[0].reshape(*rows, outer)
+    return ctx.run(kernel)[0].reshape(*rows, outer)

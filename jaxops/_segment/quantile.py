@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice
+from jaxops._arguments import as_array, as_choice, concrete
 from jaxops._arrays import accumulator, exact_divmod, expand, where
-from jaxops._kernels import Select
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Grouping, Select
+from jaxops._segment import steps
 from jaxops._segment.call import Call, Ids, Shapes, check_call, check_real
 from jaxops._segment.dtypes import float_type, widen
-from jaxops._segment.indices import known
-from jaxops._segment.meshes import Sharding
 from jaxops._segment.order import sortable
-from jaxops._segment.plan import Plan
 from jaxops._segment.reduction import fill_operand
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
@@ -54,19 +53,10 @@ def segment_quantile(
         >>> jaxops.segment_quantile(jnp.array([0, 8, 5]), [0, 0, 1], q=[0.25, 1]).tolist()
         [[2.0, 5.0], [8.0, 5.0]]
     """
-    call = check_call(
-        "segment_quantile",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_quantile", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     return _run_quantile(
-        call, q, as_choice(call.op, "method", method, get_args(Method)), fill_value
+        call, q, as_choice(call.ctx.op, "method", method, get_args(Method)), fill_value
     )
 
 
@@ -88,27 +78,18 @@ def segment_median(
         >>> jaxops.segment_median(jnp.array([1, 90, 2, 4, 7]), jnp.array([0, 0, 0, 2, 2]))
         Array([2. , 0. , 5.5], dtype=float32)
     """
-    call = check_call(
-        "segment_median",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_median", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     return _run_quantile(call, 0.5, "linear", fill_value)
 
 
 def _run_quantile(call: Call, q: object, method: Method, fill_value: object) -> jax.Array:
     check_real(call)
-    levels, dtype = _as_levels(call.op, q), _result_type(call.dtype, method)
+    levels, dtype = _as_levels(call.ctx.op, q), _result_type(call.dtype, method)
     call.slots("twice the size of q", 2 * levels.size)
-    fill = fill_operand(call.op, 0 if fill_value is None else fill_value, dtype)
+    fill = fill_operand(call.ctx.op, 0 if fill_value is None else fill_value, dtype)
     shapes: Shapes = "rows->stack" if levels.ndim else "rows->segments"
-    return call.run(_quantile, levels, _as_fractions(levels), fill, shapes=shapes, method=method)
+    return call.apply(_quantile, levels, _as_fractions(levels), fill, shapes=shapes, method=method)
 
 
 def _as_levels(op: str, q: object) -> Any:
@@ -119,7 +100,7 @@ def _as_levels(op: str, q: object) -> Any:
         jnp.issubdtype(levels.dtype, jnp.floating) or jnp.issubdtype(levels.dtype, jnp.integer)
     ):
         raise TypeError(f"{op}: q has dtype {levels.dtype}. Pass real numbers from 0 to 1.")
-    values = known(levels)
+    values = concrete(levels)
     if values is not None and (outside := values[~((values >= 0) & (values <= 1))]).size:
         raise ValueError(
             f"{op}: q={outside[0]} is not between 0 and 1. Pass a fraction: 0.9 for the 90th "
@@ -133,7 +114,7 @@ def _as_fractions(levels: Any) -> np.ndarray | None:
 
     A level that is traced, or too near 0 or 1 for a denominator of up to 10^9, gives `None`.
     """
-    if (values := known(levels)) is None:
+    if (values := concrete(levels)) is None:
         return None
     fractions = []
     for value in values.ravel():
@@ -156,16 +137,16 @@ class _Place(NamedTuple):
 
 
 def _quantile(
-    plan: Plan,
+    ctx: Context,
     x: jax.Array,
-    ids: jax.Array,
+    groups: Grouping,
     q: jax.Array,
     fractions: jax.Array | None,
     fill: jax.Array,
     *,
     method: Method,
 ) -> jax.Array:
-    dtype, x, lengths = _result_type(x.dtype, method), widen(x), plan.lengths(ids)
+    dtype, x, lengths = _result_type(x.dtype, method), widen(x), steps.count(ctx, groups)
     wide = accumulator(dtype)
 
     def per_feature(table: jax.Array) -> jax.Array:
@@ -173,8 +154,8 @@ def _quantile(
         return jax.lax.expand_dims(table, range(1, x.ndim))
 
     def values_at(*places: jax.Array) -> list[jax.Array]:
-        select = Select(ids=ids, segments=plan.size, x=sortable(x), places=jnp.hstack(places))
-        values = plan.entries(x, plan.run(select)[0]).astype(wide)
+        select = Select.on(groups, x=sortable(x), places=jnp.hstack(places))
+        values = steps.take_entries(ctx, x, ctx.run(select)[0]).astype(wide)
         return jnp.split(values, len(places), -1)
 
     levels = widen(q).astype(accumulator(float_type(q.dtype))).reshape(1, q.size)
@@ -197,7 +178,7 @@ def _quantile(
     unknown = np.array(np.nan, wide) if jnp.issubdtype(wide, jnp.floating) else fill.astype(wide)
     out = where(per_feature(levels != levels), unknown, out)
     if jnp.issubdtype(x.dtype, jnp.floating):
-        peak = plan.peak(x, ids)[..., None]
+        peak = steps.peak(ctx, x, groups)[..., None]
         out = where(peak != peak, peak, out)
     out = where(expand(lengths > 0, out.ndim), out, fill.astype(wide)).astype(dtype)
     return jnp.moveaxis(out, -1, 0) if q.ndim else out[..., 0]

@@ -6,14 +6,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_choice, read_array
+from jaxops._arguments import as_choice, concrete, read_array
 from jaxops._arrays import exact_divmod, expand, identity, is_symbolic, where, wide_type
-from jaxops._kernels import Contract, Count, Extremum, Fill, Mean, Ties, total
-from jaxops._segment import vjp
+from jaxops._dispatch import Context
+from jaxops._kernels import (
+    Count,
+    EdgeContraction,
+    Extremum,
+    Fill,
+    Grouping,
+    Mean,
+    Ties,
+    total,
+)
+from jaxops._segment import steps, vjp
 from jaxops._segment.call import Call
 from jaxops._segment.dtypes import as_factor, float_type, widen
-from jaxops._segment.indices import known
-from jaxops._segment.plan import Plan
 
 Kind = Literal["sum", "mean", "weighted_mean", "max", "min"]
 
@@ -30,13 +38,14 @@ def run_reduction(
     """Checks `fill_value` and `ties`, and reduces the call's data to a result of `dtype`."""
     if fill_value is None:
         fill_value = identity(kind, dtype) if kind in ("max", "min") else 0
-    value = read_array(call.op, "fill_value", fill_value)
-    fill = _as_fill(call.op, value, dtype)
-    # A JAX scalar is an operand even where it is known, or each new value would compile anew.
+    value = read_array(call.ctx.op, "fill_value", fill_value)
+    fill = _as_fill(call.ctx.op, value, dtype)
+    # A Python number becomes part of the program. A JAX scalar is passed as an operand even where
+    # its value is known, since it is likely to change and each value would compile anew.
     is_operand = isinstance(value, jax.Array)
     if fill is not None:
-        value = fill.to(dtype)  # which is on no device
-    return call.run(
+        value = fill.to(dtype)  # as NumPy, which does not tie the call to the scalar's device
+    return call.apply(
         _reduce,
         sources,
         weights,
@@ -45,7 +54,7 @@ def run_reduction(
         is_sum=kind == "sum" and not is_operand and value == 0,
         kind=kind,
         fill=Fill.of(0, dtype) if is_operand else fill,
-        ties=as_choice(call.op, "ties", ties, get_args(Ties)),
+        ties=as_choice(call.ctx.op, "ties", ties, get_args(Ties)),
     )
 
 
@@ -60,7 +69,7 @@ def _as_fill(op: str, array: Any, dtype: np.dtype) -> Fill | None:
     """Checks that `dtype` can hold a known scalar. Returns `None` for a traced one."""
     if array.ndim:
         raise ValueError(f"{op}: fill_value has shape {array.shape}. Pass a scalar.")
-    if (values := known(array)) is None:
+    if (values := concrete(array)) is None:
         return None
     number = values.item()
     if isinstance(number, complex):
@@ -80,9 +89,9 @@ def _as_fill(op: str, array: Any, dtype: np.dtype) -> Fill | None:
 
 
 def _reduce(
-    plan: Plan,
+    ctx: Context,
     x: jax.Array,
-    ids: jax.Array,
+    groups: Grouping,
     sources: jax.Array | None,
     weights: jax.Array | None,
     traced_fill: jax.Array | None,
@@ -95,63 +104,63 @@ def _reduce(
     if sources is not None:
         if weights is not None:
             weights = jax.lax.collapse(weights, 0, sources.ndim)
-        sources = sources.reshape(ids.shape)
+        sources = sources.reshape(groups.ids.shape)
     x, weights = jax.tree.map(lambda array: as_factor(array, dtype), (x, weights))
-    terms = total(ids, plan.size, x, sources, weights, dtype)
-    shared: dict[str, Any] = {"segments": plan.size, "fill": fill, **terms.operands()}
+    terms = total(groups, x, sources, weights, dtype)
+    shared: dict[str, Any] = {"x": x, "sources": sources, "weights": weights, "fill": fill}
 
     present, fills_itself = None, False
     if kind == "sum":
-        out = vjp.reduce(plan.run, terms)
+        out = vjp.reduce(ctx, terms)
     elif kind == "weighted_mean":
-        out, present = _weighted_mean(plan, terms)
+        out, present = _weighted_mean(ctx, terms)
     elif kind == "mean" and not jnp.issubdtype(dtype, jnp.inexact):
-        out = _truncated_mean(plan, widen(x), ids)
+        out = _truncated_mean(ctx, widen(x), groups)
     elif kind == "mean":
-        out, fills_itself = vjp.reduce(plan.run, Mean(dtype=dtype, **shared)), True
+        out, fills_itself = vjp.reduce(ctx, Mean.on(groups, dtype=dtype, **shared)), True
     else:
-        # Rounding a weighted term would blur who won.
+        # Rounding weighted terms to half precision would make false ties.
         exact = dtype if weights is None else wide_type(dtype)
-        kernel = Extremum(op=kind, ties=ties, dtype=exact, **shared)
-        out, fills_itself = vjp.reduce(plan.run, kernel), True
+        kernel = Extremum.on(groups, op=kind, ties=ties, dtype=exact, **shared)
+        out, fills_itself = vjp.reduce(ctx, kernel), True
 
     if present is None and (traced_fill is not None or not (fills_itself or fill.equals(0))):
-        present = plan.run(Count.of(terms))[0] > 0
+        present = ctx.run(Count.of(terms))[0] > 0
     if present is not None:
         value = fill.to(out.dtype) if traced_fill is None else traced_fill.astype(out.dtype)
         out = where(expand(present, out.ndim), out, value)
     return out.astype(dtype)
 
 
-def _weighted_mean(plan: Plan, terms: Contract) -> tuple[jax.Array, jax.Array]:
+def _weighted_mean(ctx: Context, terms: EdgeContraction) -> tuple[jax.Array, jax.Array]:
     """Returns the quotients, and where their weights do not total 0."""
     assert terms.weights is not None
     # The weights' two gradients nearly cancel, so they must meet before they are rounded.
     weights = terms.weights.astype(terms.wide)
-    real_ids = where(terms.real(), terms.ids, -1)
-    # More padding leaves sorted ids in order.
-    totals = vjp.reduce(plan.run.on(terms.ids), total(real_ids, plan.size, weights))
+    ids = where(terms.real(), terms.ids, -1)
+    groups = Grouping(ids=ids, segments=terms.segments, order=terms.order)
+    totals = steps.total(ctx, weights, groups)
     # The derivative of a quotient squares the divisor, which may leave the dtype's range. So both
     # sides are first divided by a constant copy of the total, which brings the divisor to 1.
     constant = jax.lax.stop_gradient(totals)
-    present, per_edge = constant != 0, plan.beside(constant, real_ids)
+    present, per_edge = constant != 0, steps.fused_broadcast(ctx, constant, groups)
     shares = where(per_edge != 0, weights / where(per_edge != 0, per_edge, 1), 0)
-    sums = vjp.reduce(plan.run, terms.replace(weights=shares, dtype=terms.wide))
+    sums = vjp.reduce(ctx, terms.replace(weights=shares, dtype=terms.wide))
     ones = where(present, totals / where(present, constant, 1), 1)
     return where(expand(present, sums.ndim), sums, 0) / expand(ones, sums.ndim), present
 
 
-def _truncated_mean(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
+def _truncated_mean(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
     """The integer mean toward zero, exactly, even where the sum overflows."""
     signed = np.dtype(f"int{8 * x.dtype.itemsize}")
-    rows = expand(jnp.maximum(plan.lengths(ids), 1), x.ndim).astype(signed)
+    rows = expand(jnp.maximum(steps.count(ctx, groups), 1), x.ndim).astype(signed)
 
     def divided(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        guess = plan.mean(x.astype(float_type(x.dtype)), ids).astype(x.dtype)
-        return exact_divmod(plan.sum(x, ids).astype(signed), rows, guess)
+        guess = steps.mean(ctx, x.astype(float_type(x.dtype)), groups).astype(x.dtype)
+        return exact_divmod(steps.total(ctx, x, groups).astype(signed), rows, guess)
 
     # The float32 mean of many large rows is too coarse a guess, so their halves are taken apart.
-    if x.dtype.itemsize == 4 and (is_symbolic(ids.size) or ids.size > 2**12):
+    if x.dtype.itemsize == 4 and (is_symbolic(x.shape[0]) or x.shape[0] > 2**12):
         half = np.array(2**16, x.dtype)
         (high, high_left), (low, low_left) = divided(x // half), divided(x % half)
         guess = high_left.astype(np.float32) * 2**16 / rows.astype(np.float32)

@@ -3,12 +3,12 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array
-from jaxops._kernels import Cumsum
-from jaxops._segment.call import Ids, as_flag, check_call, table_size
+from jaxops._arguments import as_flag
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Cumsum, Grouping
+from jaxops._segment import steps
+from jaxops._segment.call import Ids, check_call, check_table
 from jaxops._segment.dtypes import sum_type, widen
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
 
 
 def segment_broadcast(
@@ -28,23 +28,14 @@ def segment_broadcast(
         >>> jaxops.segment_broadcast(jnp.array([10, 20]), jnp.array([1, 0, 1, -1]))
         Array([20, 10, 20,  0], dtype=int32)
     """
-    op = "segment_broadcast"
-    table = as_array(op, "values", values)
-    size = table_size(op, "values", table, axis, segment_ids)
-    call = check_call(
-        op,
-        table,
-        segment_ids,
-        size,
-        False,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-        name="values",
-        rows="unrelated",
-    )
-    return call.run(Plan.broadcast, shapes="segments->rows")
+    ctx = Context.checked("segment_broadcast", implementation, deterministic, out_sharding)
+    return look_up(ctx, values, segment_ids, axis)
+
+
+def look_up(ctx: Context, values: ArrayLike, segment_ids: Ids, axis: int = 0) -> jax.Array:
+    """`segment_broadcast` under the caller's own name."""
+    call = check_table(ctx, "values", values, segment_ids, axis)
+    return call.apply(steps.broadcast, shapes="segments->rows")
 
 
 def segment_cumsum(
@@ -68,21 +59,12 @@ def segment_cumsum(
         >>> jaxops.segment_cumsum(jnp.array([1, 2, 3, 4]), jnp.array([0, 1, 0, 1]))
         Array([1, 2, 4, 6], dtype=int32)
     """
-    call = check_call(
-        "segment_cumsum",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_cumsum", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     reverse = as_flag("segment_cumsum", "reverse", reverse)
-    return call.run(_cumsum, shapes="rows->rows", reverse=reverse)
+    return call.apply(_cumsum, shapes="rows->rows", reverse=reverse)
 
 
-def _cumsum(plan: Plan, x: jax.Array, ids: jax.Array, *, reverse: bool) -> jax.Array:
-    kernel = Cumsum(ids=ids, segments=plan.size, x=widen(x), reverse=reverse)
-    return plan.run(kernel)[0].astype(sum_type(x.dtype))
+def _cumsum(ctx: Context, x: jax.Array, groups: Grouping, *, reverse: bool) -> jax.Array:
+    kernel = Cumsum.on(groups, x=widen(x), reverse=reverse)
+    return ctx.run(kernel)[0].astype(sum_type(x.dtype))

@@ -1,6 +1,7 @@
 """`Segments`: a grouping of rows that knows its number of segments."""
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxops._arguments import read_array
+from jaxops._arguments import concrete, read_array
 from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
-from jaxops._backends import in_plain_jax
-from jaxops._segment.indices import as_indices, as_size, infer_num_segments, known, narrow
+from jaxops._dispatch import in_plain_jax
+from jaxops._segment import meshes
+from jaxops._segment.indices import as_indices, as_size, infer_num_segments, to_int32
 from jaxops._segment.keys import number_keys
 
 
@@ -69,11 +71,11 @@ class Segments:
         """Groups consecutive rows, `lengths[i]` of them into segment `i`."""
         op = "Segments.from_lengths"
         array = _as_vector(op, "lengths", lengths)
-        if (values := known(array)) is None:
+        if (values := concrete(array)) is None:
             rows = _required(op, "lengths", num_rows)
             # A length beyond the rows is cut to one more than them, which `checkify` still sees.
             most = rows if is_symbolic(rows) else min(rows + 1, MAX_ROWS)
-            lengths = narrow(array, most)
+            lengths = to_int32(array, most)
             _report(f"{op}: lengths must not be negative.", jnp.all(lengths >= 0))
             ends = jnp.cumsum(lengths.clip(0, jnp.int32(most)))
             return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
@@ -97,9 +99,9 @@ class Segments:
         """Groups by each segment's first row, as PyTorch's `EmbeddingBag` does."""
         op = "Segments.from_starts"
         array, rows = _as_vector(op, "starts", starts), as_size(op, "num_rows", num_rows)
-        if (values := known(array)) is not None and not is_symbolic(rows):
+        if (values := concrete(array)) is not None and not is_symbolic(rows):
             _check_offsets(op, "starts", values, rows)
-        offsets = jnp.pad(narrow(array, MAX_ROWS), (0, 1), constant_values=jnp.int32(rows))
+        offsets = jnp.pad(to_int32(array, MAX_ROWS), (0, 1), constant_values=jnp.int32(rows))
         return _from_offsets(op, "starts", offsets, rows)
 
     @classmethod
@@ -156,7 +158,9 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def as_segments(op: str, segment_ids: Any, num_segments: Any) -> Segments:
+def as_segments(
+    op: str, segment_ids: Any, num_segments: Any, name: str = "segment_ids"
+) -> Segments:
     """Checks either way of giving a grouping. The ids stay a NumPy array if they came as one."""
     size = None if num_segments is None else as_size(op, "num_segments", num_segments)
     in_order = isinstance(segment_ids, Segments) and segment_ids.in_order
@@ -167,19 +171,19 @@ def as_segments(op: str, segment_ids: Any, num_segments: Any) -> Segments:
                 "of the Segments given. Leave num_segments out."
             )
         segment_ids, size = segment_ids.ids, as_size(op, "num_segments", segment_ids.num_segments)
-    ids = as_indices(op, "segment_ids", segment_ids)
+    ids = as_indices(op, name, segment_ids)
     size = infer_num_segments(op, ids) if size is None else size
-    return Segments(narrow(ids, size), size, in_order)
+    return Segments(to_int32(ids, size), size, in_order)
 
 
 def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
-    values = known(offsets)
+    values = concrete(offsets)
     if values is not None and num_rows is None:
         num_rows = max(int(values[-1]), 0)
     rows = _required(op, name, num_rows)
     if values is not None and not is_symbolic(rows):
         _check_offsets(op, name, values, rows)
-    offsets = narrow(offsets, MAX_ROWS)
+    offsets = to_int32(offsets, MAX_ROWS)
     if values is None:
         rising = jnp.all(offsets[:-1] <= offsets[1:])
         within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
@@ -191,7 +195,9 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
 def _report(message: str, is_fine: jax.Array) -> None:
     """Lets `checkify` report traced values that get clipped. Without it, no code is made."""
     if not in_plain_jax():  # converters do not know the primitive
-        checkify.debug_check(is_fine, message)
+        # Its `vmap` rule sorts along the batch, which an explicit mesh axis forbids.
+        report = functools.partial(checkify.debug_check, msg=message)
+        meshes.on_mesh("checkify", report, [is_fine], None, lambda: jax.P())
 
 
 @jax.jit(static_argnums=1)

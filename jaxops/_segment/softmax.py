@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._arrays import where
-from jaxops._kernels import Softmax
+from jaxops._dispatch import Context, Sharding
+from jaxops._kernels import Grouping, Softmax
+from jaxops._segment import steps
 from jaxops._segment.call import Ids, check_call, check_real
 from jaxops._segment.dtypes import float_type, widen
-from jaxops._segment.meshes import Sharding
-from jaxops._segment.plan import Plan
 
 
 def segment_softmax(
@@ -34,19 +34,10 @@ def segment_softmax(
         >>> jaxops.segment_softmax(jnp.array([900.0, 900.0, -900.0]), jnp.array([0, 0, 1]))
         Array([0.5, 0.5, 1. ], dtype=float32)
     """
-    call = check_call(
-        "segment_softmax",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_softmax", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    return call.run(_in_floats, shapes="rows->rows", op=_softmax)
+    return call.apply(_in_floats, shapes="rows->rows", op=_softmax)
 
 
 def segment_log_softmax(
@@ -66,19 +57,10 @@ def segment_log_softmax(
         >>> jaxops.segment_log_softmax(jnp.array([0.0, -200.0, 5.0]), jnp.array([0, 0, -1]), 1)
         Array([   0., -200.,  -inf], dtype=float32)
     """
-    call = check_call(
-        "segment_log_softmax",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_log_softmax", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    return call.run(_in_floats, shapes="rows->rows", op=_log_softmax)
+    return call.apply(_in_floats, shapes="rows->rows", op=_log_softmax)
 
 
 def segment_logsumexp(
@@ -100,30 +82,21 @@ def segment_logsumexp(
         >>> jaxops.segment_logsumexp(jnp.array([900.0, 0.0]), jnp.array([0, 0]), 2)
         Array([900., -inf], dtype=float32)
     """
-    call = check_call(
-        "segment_logsumexp",
-        data,
-        segment_ids,
-        num_segments,
-        indices_are_sorted,
-        axis,
-        implementation,
-        deterministic,
-        out_sharding,
-    )
+    ctx = Context.checked("segment_logsumexp", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    return call.run(_in_floats, op=_logsumexp)
+    return call.apply(_in_floats, op=_logsumexp)
 
 
 def _in_floats(
-    plan: Plan, x: jax.Array, ids: jax.Array, *, op: Callable[..., jax.Array]
+    ctx: Context, x: jax.Array, groups: Grouping, *, op: Callable[..., jax.Array]
 ) -> jax.Array:
     dtype = float_type(x.dtype)
-    return op(plan, widen(x.astype(dtype)), ids).astype(dtype)
+    return op(ctx, widen(x.astype(dtype)), groups).astype(dtype)
 
 
-def _softmax(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    return plan.run(Softmax(ids=ids, segments=plan.size, x=x))[0]
+def _softmax(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
+    return ctx.run(Softmax.on(groups, x=x))[0]
 
 
 def _below_infinity(x: jax.Array) -> jax.Array:
@@ -131,40 +104,40 @@ def _below_infinity(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _less_peak(x: jax.Array, peak: jax.Array, real: jax.Array) -> jax.Array:
-    """Rows at +inf count as the largest finite number, and keep their gradient.
+def _minus_peak(x: jax.Array, peak: jax.Array, real: jax.Array) -> jax.Array:
+    """`x - peak`, where +inf counts as the largest finite number. The tangent is dx for real rows.
 
-    Only the gradient is masked: with a choice by row, XLA's CPU code takes each exp on its own,
-    three times as slowly.
+    Padding is masked only in the tangent. A `where` by row in the value stops XLA's CPU back end
+    from vectorising the exp that follows, which then takes three times as long.
     """
     shifted = _below_infinity(x) - peak
     return where(shifted > 0, 0, shifted)  # padding must not overflow
 
 
-_less_peak.defjvps(lambda tangent, _, x, peak, real: where(real, tangent, 0), None, None)
+_minus_peak.defjvps(lambda tangent, _, x, peak, real: where(real, tangent, 0), None, None)
 
 
-def _exponentials(plan: Plan, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns each segment's peak, the rows less their peak, and each segment's sum of their exps.
+def _exponentials(ctx: Context, x: jax.Array, groups: Grouping) -> tuple[jax.Array, ...]:
+    """Returns each segment's peak, the rows minus their peak, and each segment's sum of their exps.
 
     Padding rows mean nothing. A segment with nothing above -inf has the peak -inf and, so that it
     has a logarithm, the sum 1.
     """
-    peak = plan.peak(x, ids)
-    nearest = ids.clip(0, jnp.int32(plan.size - 1))  # so that `rows` needs no mask
-    shift = plan.rows(where(peak == -jnp.inf, 0, _below_infinity(peak)), nearest)
-    shifted = _less_peak(x, shift, plan.real(ids, x.ndim))
-    total = plan.sum(jnp.exp(shifted), ids)
+    peak = steps.peak(ctx, x, groups)
+    nearest = groups.ids.clip(0, jnp.int32(groups.segments - 1))  # so that the gather needs no mask
+    shift = steps.take_rows(ctx, where(peak == -jnp.inf, 0, _below_infinity(peak)), nearest)
+    shifted = _minus_peak(x, shift, groups.real(x.ndim))
+    total = steps.total(ctx, jnp.exp(shifted), groups)
     return peak, shifted, where(total == 0, 1, total)
 
 
-def _log_softmax(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    peak, shifted, total = _exponentials(plan, x, ids)
-    alive = plan.beside(peak, ids) != -jnp.inf
-    alive &= plan.real(ids, x.ndim)
-    return where(alive, shifted - plan.beside(jnp.log(total), ids), -jnp.inf)
+def _log_softmax(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
+    peak, shifted, total = _exponentials(ctx, x, groups)
+    alive = steps.fused_broadcast(ctx, peak, groups) != -jnp.inf
+    alive &= groups.real(x.ndim)
+    return where(alive, shifted - steps.fused_broadcast(ctx, jnp.log(total), groups), -jnp.inf)
 
 
-def _logsumexp(plan: Plan, x: jax.Array, ids: jax.Array) -> jax.Array:
-    peak, _, total = _exponentials(plan, x, ids)
+def _logsumexp(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
+    peak, _, total = _exponentials(ctx, x, groups)
     return peak + jnp.log(total)

@@ -1,4 +1,4 @@
-"""The reductions' `custom_vjp`: what is saved, and how the gradient falls."""
+"""The reductions' `custom_vjp`: what the backward pass keeps, and which rows get the gradient."""
 
 import functools
 from typing import Any
@@ -6,39 +6,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._arrays import keeping_64_bits, share
-from jaxops._autodiff import is_perturbed
-from jaxops._backends import Runner
-from jaxops._kernels import Contract, Reduction
+from jaxops._arrays import divide_by_count, keeping_64_bits
+from jaxops._autodiff import perturbed
+from jaxops._dispatch import Context
+from jaxops._kernels import EdgeContraction, Reduction
 
-Reducing = Contract | Reduction
+Reducing = EdgeContraction | Reduction
 
 
-def reduce(run: Runner, kernel: Reducing) -> jax.Array:
+def reduce(ctx: Context, kernel: Reducing) -> jax.Array:
     """Runs a sum, mean, max or min."""
-    has_rule = jnp.issubdtype(kernel.dtype, jnp.inexact) and not run.plain
-    return (_in_any_mode if has_rule else _body)(run.on(kernel.ids), kernel)
+    has_rule = jnp.issubdtype(kernel.dtype, jnp.inexact) and not ctx.plain
+    return (_in_any_mode if has_rule else _body)(ctx, kernel)
 
 
-def _body(run: Runner, kernel: Reducing) -> jax.Array:
-    return run(kernel)[0]
+def _body(ctx: Context, kernel: Reducing) -> jax.Array:
+    return ctx.run(kernel)[0]
 
 
-def _forward(run: Runner, kernel: Reducing) -> tuple[jax.Array, Any]:
-    # One pass gives the result and whatever its gradient needs to know.
-    results, terms, divisor = kernel.linearise(run)
-    return results[0], (kernel, terms, divisor)
+def _forward(ctx: Context, kernel: Reducing) -> tuple[jax.Array, Any]:
+    results, terms, count = kernel.linearise(ctx.run)
+    return results[0], (kernel, terms, count)
 
 
-def _backward(run: Runner, saved: Any, cotangent: jax.Array) -> tuple[Reducing]:
-    kernel, terms, divisor = saved
+def _backward(ctx: Context, saved: Any, cotangent: jax.Array) -> tuple[Reducing]:
+    """Locally the result is `terms / count`, so transpose `terms` on `cotangent / count`."""
+    kernel, terms, count = saved
     gradients: dict[str, jax.Array | None] = dict.fromkeys(kernel.operands())
     with keeping_64_bits(kernel.results()):
-        y = share(cotangent, divisor)
+        y = divide_by_count(cotangent, count)
         for name, like in kernel.operands().items():
             if jnp.issubdtype(like.dtype, jnp.inexact):
-                gradients[name] = terms.transpose(run, name, like, y)
-    return (kernel.replace(**gradients),)
+                gradients[name] = terms.transpose(ctx.run, name, like, y)
+    return (kernel.rearranged(**gradients),)
 
 
 _in_reverse = jax.custom_vjp(_body, nondiff_argnums=(0,))
@@ -47,13 +47,10 @@ _in_any_mode = jax.custom_jvp(_body, nondiff_argnums=(0,))
 
 
 @functools.partial(_in_any_mode.defjvp, symbolic_zeros=True)
-def _transposed_pullback(
-    run: Runner, primals: tuple[Reducing], tangents: tuple[Reducing]
-) -> tuple[jax.Array, jax.Array]:
-    """A bare `custom_vjp` refuses forward mode. Its pullback is linear, so this transposes it."""
-    (kernel,), moved = primals, tangents[0].operands()
-    moving = {name: tangent for name, tangent in moved.items() if is_perturbed(tangent)}
+def _transposed_pullback(ctx: Context, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A `custom_vjp` has no forward mode. Its pullback is J^T, so transposing that gives J."""
+    (kernel,), moving = primals, perturbed(tangents[0].operands())
     with keeping_64_bits(kernel.results()):
         operands = {name: getattr(kernel, name) for name in moving}
-        out, pullback = jax.vjp(lambda moved: _in_reverse(run, kernel.replace(**moved)), operands)
+        out, pullback = jax.vjp(lambda moved: _in_reverse(ctx, kernel.replace(**moved)), operands)
         return out, jax.linear_transpose(pullback, out)((moving,))[0]

@@ -97,9 +97,22 @@ def temporal_shift_step(
         [10 21 22 23]
         [20 31 32 33]
     """
-    op = "temporal_shift_step"
+    fix = "Make it with init_shift_cache from a frame like this one."
+    return checked_step("temporal_shift_step", fix, frame, cache, data_format, reset, active)
+
+
+def checked_step(
+    op: str,
+    fix: str,
+    frame: ArrayLike,
+    cache: ArrayLike,
+    data_format: str,
+    reset: ArrayLike | None,
+    active: ArrayLike | None,
+) -> tuple[jax.Array, jax.Array]:
+    """`temporal_shift_step` under the caller's own name. `fix` says how to get a fitting cache."""
     frame, layout = _read_frame(op, frame, data_format)
-    cache = _read_cache(op, cache, frame, layout)
+    cache = _read_cache(op, fix, cache, frame, layout)
     rows = () if layout.batch is None else (layout.batch,)
     reset = _read_flags(op, "reset", reset, frame, layout, layout.frame_axes, rows)
     active = _read_flags(op, "active", active, frame, layout, rows)
@@ -112,8 +125,7 @@ def _read_frame(op: str, frame: ArrayLike, data_format: str) -> tuple[Array, Lay
     return frame, read_layout(op, "frame", frame.shape, data_format)
 
 
-def _read_cache(op: str, cache: ArrayLike, frame: Array, layout: Layout) -> Array:
-    fix = "Make it with init_shift_cache from a frame like this one."
+def _read_cache(op: str, fix: str, cache: ArrayLike, frame: Array, layout: Layout) -> Array:
     if cache is None:
         raise TypeError(f"{op}: cache is None. {fix}")
     cache = as_array(op, "cache", cache)
@@ -171,12 +183,12 @@ def _step(
     reset: jax.Array | None,
     active: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    # A fold need not divide among devices, and the cache has no time to divide.
+    # Gather the channel and time axes: the devices may not divide a fold, and a cache is one frame.
     whole = unsplit(frame, move.channel, move.time)
     time = () if move.time is None else (move.time,)
     cache = sharded_like(lax.expand_dims(cache, time), whole)
 
-    def spread(flags: jax.Array | None, shape: Sequence[int], axes: Axes) -> jax.Array | None:
+    def expanded(flags: jax.Array | None, shape: Sequence[int], axes: Axes) -> jax.Array | None:
         if flags is None:
             return None
         return sharded_like(lax.broadcast_in_dim(flags, shape, axes[: flags.ndim]), whole)
@@ -184,9 +196,9 @@ def _step(
     fold = [cache.shape[i] if i == move.channel else size for i, size in enumerate(frame.shape)]
     first, each = (None, reset) if reset is not None and reset.ndim > len(rows) else (reset, None)
     *flags, whole, cache = vary_together(
-        spread(first, cache.shape, rows),
-        spread(each, fold, frames),
-        spread(active, cache.shape, rows),
+        expanded(first, cache.shape, rows),
+        expanded(each, fold, frames),
+        expanded(active, cache.shape, rows),
         whole,
         cache,
     )

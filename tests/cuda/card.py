@@ -27,12 +27,12 @@ ON = {"JAXOPS_CUDA": "1"}
 
 def pieces(out):
     """Maps each name to a command and its environment variables."""
-    python, source = sys.executable, "jaxops/_backends/cuda"
+    python = sys.executable
     build = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-isystem"]
-    build += [jax.ffi.include_dir(), f"{source}/launcher.cc", "-ldl"]
+    build += [jax.ffi.include_dir(), "jaxops/csrc/cuda/launcher.cc", "-ldl"]
     pytest = [python, "-m", "pytest", "-q", f"-n{WORKERS}", "-m", "emulated"]
     found = {
-        "build": ([*build, "-o", f"{source}/_launcher.abi3.so"], {}),
+        "build": ([*build, "-o", "jaxops/_backends/cuda/_launcher.so"], {}),
         "check": ([python, "-m", "jaxops", "--check"], ON),
     }
     files = sorted(str(f.relative_to(ROOT)) for f in ROOT.glob("tests/**/test_*.py"))
@@ -99,7 +99,7 @@ def main(argv=None):
         return 0
     if chosen != ["build"] and not has_gpu():
         parser.error("JAX finds no NVIDIA GPU. Without one, run `pytest -m emulated`.")
-    if "build" not in chosen and not any(ROOT.glob("jaxops/_backends/cuda/_launcher*.so")):
+    if "build" not in chosen and not any(ROOT.glob("jaxops/_backends/cuda/_launcher.so")):
         chosen.insert(0, "build")
 
     out.mkdir(parents=True, exist_ok=True)

@@ -16,9 +16,9 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxops._backends import runner
-from jaxops._backends.cuda import choice, library, nvrtc, toolchain, trial
+from jaxops._backends.cuda import CUDA, choice, library, nvrtc, toolchain, trial
 from jaxops._backends.cuda.errors import Unusable
+from jaxops._dispatch import Context, registry
 
 HERE = pathlib.Path(__file__).parent
 BUILT = HERE.parents[1] / "build/emulated"
@@ -134,15 +134,14 @@ def _usual():
 def emulating(machine=None):
     """Inside, a program for the CPU is lowered as if for CUDA, and its kernels are emulated."""
     driver()
-    read_target = runner.read_target
+    lowered = Context.lowered
 
-    def read_as_cuda(*arguments, **options):
-        target = read_target(*arguments, **options)
-        if target.platforms != ("cpu",):
-            return target
-        return target._replace(platform="cuda", platforms=("cuda",))
+    def lowered_as_cuda(ctx, module, platform):
+        if tuple(module.platforms) != ("cpu",):
+            return lowered(ctx, module, platform)
+        return lowered(ctx, module, "cuda").replace(platforms=("cuda",))
 
-    with mock.patch.object(runner, "read_target", read_as_cuda), (machine or _usual()).running():
+    with mock.patch.object(Context, "lowered", lowered_as_cuda), (machine or _usual()).running():
         yield
 
 
@@ -153,12 +152,17 @@ def card_or_emulator():
 @contextlib.contextmanager
 def cuda_where_it_can():
     """`"native"` is the CUDA kernels, but XLA for the dtypes and kernels that they refuse."""
-    choose = runner.choose
+    choose = registry.choose
 
-    def choose_leniently(op, implementation, kernel, target):
-        if target.platform != "cuda":  # as a test's mesh of CPUs is, beside a real card
+    def choose_leniently(kernel, ctx):
+        if ctx.platform != "cuda":  # as a test's mesh of CPUs is, beside a real card
             pytest.skip("the program is not for the GPU")
-        return choose(op, "xla" if choice.refusal(kernel) else implementation, kernel, target)
+        is_taken = CUDA.has(kernel) and not choice.unsupported_dtype_reason(kernel)
+        return choose(kernel, ctx if is_taken else ctx.replace(implementation="xla"))
 
-    with card_or_emulator(), mock.patch.object(runner, "choose", choose_leniently), _LENIENT(True):
+    with (
+        card_or_emulator(),
+        mock.patch.object(registry, "choose", choose_leniently),
+        _LENIENT(True),
+    ):
         yield

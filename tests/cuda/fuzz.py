@@ -10,7 +10,7 @@ import math
 import jax
 import numpy as np
 
-from jaxops._backends.cuda.calls import DTYPES
+from jaxops._backends.cuda.rules import DTYPES
 from tests.native import fuzz as shared
 
 from . import emulator

@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._backends import compositions, table
 from jaxops._backends.cuda import library, nvrtc, toolchain, trial
-from jaxops._backends.target import Target
-from jaxops._kernels import Softmax, total
+from jaxops._dispatch import Context, registry
+from jaxops._kernels import Grouping, Softmax, total
 from tests.segment import catalogue
 from tests.segment.catalogue import make_inputs
 
@@ -24,6 +23,7 @@ from .emulator import Compiler, Machine
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("no_card", "quick_compiles")]
 
 INPUTS = make_inputs(width=4)
+GROUPS = Grouping(ids=INPUTS.ids, segments=8)
 
 
 def uses_kernels(name="sum", inputs=INPUTS, **options):
@@ -89,17 +89,14 @@ def test_native_takes_every_step_of_the_ops_that_it_offers(dtype):
         assert library.HANDLER in jax.jit(program).lower(make_inputs(dtype=dtype)).as_text()
 
 
-@pytest.mark.parametrize(
-    "known", [total(INPUTS.ids, 8, INPUTS.x), Softmax(ids=INPUTS.ids, segments=8, x=INPUTS.x)]
-)
+@pytest.mark.parametrize("known", [total(GROUPS, INPUTS.x), Softmax.on(GROUPS, x=INPUTS.x)])
 def test_a_new_kind_of_kernel_is_refused_even_if_it_extends_a_known_one(known, monkeypatch):
     monkeypatch.setenv("JAXOPS_CUDA", "1")
     kernel = type("Novel", (type(known),), {})(**vars(known))
-    monkeypatch.setitem(compositions.COMPOSED, type(kernel), compositions.softmax)
-    target = Target("cuda", ("cuda",), 1, exported=False, deterministic=False, in_order=False)
-    assert table.choose("op", None, kernel, target).implementation == "xla"
+    ctx = Context("op", platform="cuda", platforms=("cuda",))
+    assert registry.choose(kernel, ctx).name == "xla"
     with pytest.raises(ValueError, match="no CUDA kernel for Novel"):
-        table.choose("op", "native", kernel, target)
+        registry.choose(kernel, ctx.replace(implementation="native"))
 
 
 def test_an_export_holds_no_kernel(monkeypatch):
@@ -134,7 +131,7 @@ def test_the_trial_runs_once_on_each_device():
     def launches_of_trials(devices):
         before = emulator.launches()
         with emulator.emulating(Machine(devices=devices)):
-            assert jaxops._backends.cuda.problem() is jaxops._backends.cuda.problem() is None
+            assert trial.unavailable_reason() is trial.unavailable_reason() is None
         return emulator.launches() - before
 
     assert launches_of_trials(3) == 3 * launches_of_trials(1) > 0
@@ -158,7 +155,7 @@ def test_a_gpu_that_comes_into_use_later_gets_its_trial():
     with emulator.emulating(Machine(devices=2)), mock.patch.object(trial, "_trial") as tried:
         for used in ([first], [first], [first, second]):
             with mock.patch.object(trial, "in_use", return_value=used):
-                assert trial.problem() is None
+                assert trial.unavailable_reason() is None
     assert tried.call_args_list == [mock.call(first), mock.call(second)]
 
 

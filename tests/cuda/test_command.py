@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from jaxops import __main__ as command
-from jaxops._backends import table
 
 from . import emulator
 from .emulator import Compiler, Machine
@@ -61,7 +60,7 @@ def test_too_few_rows(capsys):
 )
 def test_check(old, new, status, line, capsys):
     machine = Machine(Compiler(lambda source: source.replace(old, new)))
-    backends = [backend for backend in table.BACKENDS if backend.platform != "cpu"]
+    backends = [backend for backend in command.BACKENDS if backend.platform != "cpu"]
     with emulator.emulating(machine), mock.patch.object(command, "BACKENDS", backends):
         assert command.main(["--check", "--rows=300"]) == status
     assert re.search(line, capsys.readouterr().out)

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._backends.cuda import calls, library, nvrtc, toolchain, trial
+from jaxops._backends.cuda import CUDA, library, nvrtc, toolchain, trial
 from jaxops._backends.cuda.errors import Unusable
-from jaxops._backends.target import Target
-from jaxops._kernels import Count, Extremum, Fill, total
+from jaxops._dispatch import Context
+from jaxops._kernels import Count, Extremum, Fill, Grouping, total
 from tests.compilers import compiling
 
 pytestmark = pytest.mark.compilers
@@ -40,15 +40,15 @@ def kernel_calls(dtype, vector):
     for rank, kind in itertools.product((1, 2), (dtype, wide)):
         forms.append((table, ids, jnp.zeros((edges, *features[:rank]), kind)))
     for x, sources, weights in forms:
-        terms = total(ids, size, x, sources, weights)
+        terms = total(Grouping(ids=ids, segments=size), x, sources, weights)
         exact = x.dtype if weights is None else wide
         best = Extremum(
             op="max", segments=size, dtype=exact, fill=Fill.of(0, exact), **terms.operands()
         )
         yield Count.of(terms)
         yield from (best.replace(ties=ties, with_winners=True) for ties in ("split", "first"))
-        gated = best.winning_terms(table.astype(exact))
-        for k in (terms, gated, terms.replace(gate_edge=table.astype(np.int32))):
+        masked = best.winning_terms(table.astype(exact))
+        for k in (terms, masked, terms.replace(winner_edge=table.astype(np.int32))):
             yield k
             # A cotangent is float32 once it has been divided by a count.
             for name, y in itertools.product(("x", "weights"), (table, table.astype(wide))):
@@ -62,7 +62,7 @@ def variants(dtype, vector):
 
     def trace():
         for k, deterministic in itertools.product(kernel_calls(dtype, vector), (False, True)):
-            calls.run(k, Target("cuda", ("cuda",), 1, False, deterministic, False))
+            CUDA.compute(k, Context("op", None, deterministic, platform="cuda"))
 
     def record(variant):
         return found.setdefault(variant, library.Image.of(b""))

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._dispatch import Context
 from jaxops._kernels import total
+from jaxops._segment import steps
 from jaxops._segment.call import check_call
 from tests.segment import catalogue
 from tests.segment.catalogue import make_inputs
@@ -84,15 +86,15 @@ def test_deterministic_is_free_for_segments_that_are_sorted_by_construction():
 @pytest.mark.parametrize(
     "body, is_other",
     [
-        (lambda plan, x, ids: plan.sum(x, ids), False),
-        (lambda plan, x, ids: plan.sum(x, ids % 2), True),
-        (lambda plan, x, ids: plan.run(total(ids, plan.size, x))[0], False),
-        (lambda plan, x, ids: plan.run(total(ids, plan.size, x).replace(ids=ids % 2))[0], True),
+        (steps.total, False),
+        (lambda ctx, x, g: steps.total(ctx, x, g.replace(ids=g.ids % 2)), True),
+        (lambda ctx, x, g: ctx.run(total(g, x))[0], False),
+        (lambda ctx, x, g: ctx.run(total(g, x).replace(ids=g.ids % 2))[0], True),
     ],
 )
 def test_an_op_on_other_ids_sorts_them_without_being_told(body, is_other):
     def op(x, segments):
-        return check_call("op", x, segments, None, False, 0, "native", True, None).run(body)
+        return check_call(Context("op", **REPEATABLE), x, segments, None).apply(body)
 
     assert sorts(op, SORTED.x, SORTED.ids) == is_other
 

@@ -13,8 +13,8 @@ import pytest
 
 from jaxops import _kernels as kernels
 from jaxops._arrays import identity, wide_type
-from jaxops._backends import Runner
-from jaxops._kernels import Contract, Fill
+from jaxops._dispatch import Context
+from jaxops._kernels import EdgeContraction, Fill
 from tests.conftest import CUDA
 from tests.segment import reference
 
@@ -23,15 +23,15 @@ pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("quick_compiles")]
 EDGES, NODES, SEGMENTS, FEATURES = 13, 4, 5, (2, 3)
 IDS = np.int32([3, 0, 0, -1, 4, 3, 3, 5, 0, 1, 4, 0, 3])  # segment 2 is empty
 SOURCES = np.int32([1, 2, 2, 0, -1, 0, 3, 1, 4, 3, 2, 1, 1])
-GATES = [(), ("edge",), ("x", "best"), ("x", "weights", "best")]
+MASKS = [(), ("edge",), ("x", "value"), ("x", "weights", "value")]
 
 
 @pytest.fixture(params=["plain", "xla", "native", CUDA])
-def runner(request):
+def ctx(request):
     if request.param == "native":
         request.getfixturevalue("native")
     name = request.param.replace("cuda", "native")
-    return Runner("test", plain=True) if name == "plain" else Runner("test", name)
+    return Context("test", plain=True) if name == "plain" else Context("test", name)
 
 
 def values(seed, *shape, dtype=np.float32):
@@ -40,21 +40,21 @@ def values(seed, *shape, dtype=np.float32):
 
 
 def contracts(output, dtype, ranks):
-    for gathers, weighted, gate, rank in itertools.product((0, 1), (0, 1), GATES, ranks):
-        has_heads = weighted or output == "weights" or "weights" in gate
+    for gathers, weighted, mask, rank in itertools.product((0, 1), (0, 1), MASKS, ranks):
+        has_heads = weighted or output == "weights" or "weights" in mask
         if (weighted and output == "weights") or (rank != ranks[0] and not has_heads):
             continue
         rows, table = (NODES if gathers else EDGES, *FEATURES), (SEGMENTS, *FEATURES)
-        shapes = {"x": rows, "y": table, "weights": (EDGES, *FEATURES[:rank]), "best": table}
-        names = {"x", "y", *["weights"] * weighted, *(f"gate_{part}" for part in gate)} - {output}
+        shapes = {"x": rows, "y": table, "weights": (EDGES, *FEATURES[:rank]), "value": table}
+        names = {"x", "y", *["weights"] * weighted, *(f"winner_{part}" for part in mask)} - {output}
         arrays = {
-            name: values(seed, *shapes.get(name.removeprefix("gate_"), table), dtype=dtype)
+            name: values(seed, *shapes.get(name.removeprefix("winner_"), table), dtype=dtype)
             for seed, name in enumerate(sorted(names))
         }
-        if "edge" in gate:
-            arrays["gate_edge"] = np.random.default_rng(0).integers(-1, EDGES, table, np.int32)
+        if "edge" in mask:
+            arrays["winner_edge"] = np.random.default_rng(0).integers(-1, EDGES, table, np.int32)
         shared = {"ids": IDS, "segments": SEGMENTS, "sources": SOURCES if gathers else None}
-        yield Contract(
+        yield EdgeContraction(
             output=output, shape=shapes[output], dtype=np.dtype(dtype), **shared, **arrays
         )
 
@@ -71,10 +71,12 @@ def contract_by_loop(k):
             return functools.reduce(np.multiply, [row.T for row in rows], np.ones(FEATURES).T).T
 
         term = product(k.x, k.y, k.weights)
-        if k.gate_edge is not None:
-            term *= k.gate_edge[segment] == edge
-        if k.gate_x is not None:
-            term *= product(k.gate_x, None, k.gate_weights) == np.float64(k.gate_best[segment])
+        if k.winner_edge is not None:
+            term *= k.winner_edge[segment] == edge
+        if k.winner_x is not None:
+            term *= product(k.winner_x, None, k.winner_weights) == np.float64(
+                k.winner_value[segment]
+            )
         row = {"x": source, "y": segment, "weights": edge}[k.output]
         out[row] += term.sum(tuple(range(len(k.shape) - 1, 2)))
     return [out]
@@ -97,20 +99,20 @@ def reductions(dtype):
         yield operands, rows * scale, ids
 
 
-def check(runner, cases):
+def check(ctx, cases):
     """Runs the calls that are taken as one program. Returns how many were refused."""
 
     def is_taken(kernel):
         try:
-            jax.jit(runner).lower(kernel)
+            jax.jit(ctx.run).lower(kernel)
         except ValueError as error:
-            assert runner.implementation == "native" and "cannot run here" in str(error)
+            assert ctx.implementation == "native" and "cannot run here" in str(error)
             return False
         return True
 
     cases = list(cases)
-    taken = [case for case in cases if runner.implementation != "native" or is_taken(case[0])]
-    results = jax.jit(lambda calls: [runner(k) for k in calls])([kernel for kernel, _ in taken])
+    taken = [case for case in cases if ctx.implementation != "native" or is_taken(case[0])]
+    results = jax.jit(lambda calls: [ctx.run(k) for k in calls])([kernel for kernel, _ in taken])
     for arrays, (kernel, desired) in zip(results, taken, strict=True):
         for array, like, truth in zip(arrays, kernel.results(), desired, strict=True):
             assert (array.shape, array.dtype) == (like.shape, like.dtype), kernel
@@ -123,25 +125,25 @@ def check(runner, cases):
 @pytest.mark.parametrize(
     "dtype, ranks", [(np.float32, (0, 1, 2)), (jnp.bfloat16, (1,)), (np.int32, (1,))], ids=str
 )
-def test_contract(output, dtype, ranks, runner):
-    refused = check(runner, ((k, contract_by_loop(k)) for k in contracts(output, dtype, ranks)))
+def test_contract(output, dtype, ranks, ctx):
+    refused = check(ctx, ((k, contract_by_loop(k)) for k in contracts(output, dtype, ranks)))
     assert dtype == np.int32 or all(kernel.sources is None for kernel in refused)
 
 
-def test_contract_of_mixed_dtypes(runner):
+def test_contract_of_mixed_dtypes(ctx):
     calls = [k for out in ("x", "y", "weights") for k in contracts(out, jnp.bfloat16, (1,))]
-    calls = [k for k in calls if k.sources is not None and k.gate_edge is None][1::2]
+    calls = [k for k in calls if k.sources is not None and k.winner_edge is None][1::2]
     mixed = [
         k.replace(**{name: array.astype(dtype)})
         for k, dtype in zip(calls, itertools.cycle((np.float32, np.int8, np.float16)))
         for name, array in k.operands().items()
         if name in ("x", "y")
     ]
-    assert not check(runner, ((k, contract_by_loop(k)) for k in mixed))
+    assert not check(ctx, ((k, contract_by_loop(k)) for k in mixed))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8])
-def test_mean_and_count(dtype, runner):
+def test_mean_and_count(dtype, ctx):
     def cases():
         for (operands, terms, ids), fill in zip(reductions(dtype), itertools.cycle((0, 7, 0))):
             mean = reference.value("mean", terms, ids, SEGMENTS, fill_value=fill)
@@ -151,13 +153,13 @@ def test_mean_and_count(dtype, runner):
             yield kernel.replace(with_count=True), [mean, count]
             yield kernels.Count.of(kernel.terms()), [count]
 
-    assert all(kernel.sources is None for kernel in check(runner, cases()))
+    assert all(kernel.sources is None for kernel in check(ctx, cases()))
 
 
 @pytest.mark.parametrize(
     "op, dtype", [("max", np.float32), ("min", jnp.bfloat16), ("min", np.int8)]
 )
-def test_extremum(op, dtype, runner):
+def test_extremum(op, dtype, ctx):
     def cases():
         for i, (operands, terms, ids) in enumerate(reductions(dtype)):
             exact = np.dtype(dtype) if operands["weights"] is None else wide_type(np.dtype(dtype))
@@ -170,11 +172,11 @@ def test_extremum(op, dtype, runner):
             yield kernel.replace(ties="split", with_winners=True), [best, ties]
             yield kernel.replace(ties="first", with_winners=True), [best, first]
 
-    assert all(kernel.sources is None for kernel in check(runner, cases()))
+    assert all(kernel.sources is None for kernel in check(ctx, cases()))
 
 
 @pytest.mark.parametrize("segments", [SEGMENTS, 1000], ids=["few segments", "more than rows"])
-def test_kernels_of_rows(segments, runner):
+def test_kernels_of_rows(segments, ctx):
     x, probe = values(0, EDGES, *FEATURES), values(1, EDGES, *FEATURES)
 
     def case(kind, op, dtype=np.float32, **options):
@@ -189,11 +191,11 @@ def test_kernels_of_rows(segments, runner):
         *(case(kernels.Product, "prod", dtype) for dtype in (np.float32, np.int8)),
         *(case(kernels.Cumsum, "cumsum", np.int8, reverse=reverse) for reverse in (False, True)),
     ]
-    assert not check(runner, cases)
+    assert not check(ctx, cases)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, jnp.bfloat16])
-def test_matmul(dtype, runner):
+def test_matmul(dtype, ctx):
     shapes = {"y": (EDGES, 2), "x": (EDGES, 3), "matrices": (SEGMENTS, 3, 2)}
     arrays = {name: values(i, *shapes[name], dtype=dtype) for i, name in enumerate(shapes)}
     desired = reference.matmul(arrays["x"], arrays["matrices"], arrays["y"], IDS)
@@ -202,11 +204,11 @@ def test_matmul(dtype, runner):
         (kernels.Matmul(output=name, shape=shapes[name], **shared, **arrays | {name: None}), [out])
         for name, out in zip(shapes, desired, strict=True)
     ]
-    assert not check(runner, cases)
+    assert not check(ctx, cases)
 
 
 @pytest.mark.parametrize("dtype, descending", [(np.float64, True), (np.uint32, False)])
-def test_kernels_that_order(dtype, descending, runner, x64):
+def test_kernels_that_order(dtype, descending, ctx, x64):
     x = values(0, EDGES, *FEATURES, dtype=dtype)
     shared = {"ids": IDS, "x": x, "descending": descending}
     rows = np.moveaxis(reference.top_rows(x, IDS, SEGMENTS, EDGES, descending), 1, -1)
@@ -219,14 +221,14 @@ def test_kernels_that_order(dtype, descending, runner, x64):
         (kernels.Top(**shared, segments=SEGMENTS, count=3), [rows[..., :3]]),
         (kernels.Select(**shared, segments=SEGMENTS, places=places), [chosen]),
     ]
-    assert not check(runner, cases)
+    assert not check(ctx, cases)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64])
-def test_spread(dtype, runner, x64):
+def test_variance(dtype, ctx, x64):
     x = values(0, EDGES, *FEATURES, dtype=dtype)
-    kernel = kernels.Spread(ids=IDS, segments=SEGMENTS, x=x, ddof=1, with_mean=True)
-    variance, centre, rest, counts = jax.jit(runner)(kernel)
+    kernel = kernels.Variance(ids=IDS, segments=SEGMENTS, x=x, ddof=1, with_mean=True)
+    variance, centre, rest, counts = jax.jit(ctx.run)(kernel)
     np.testing.assert_array_equal(counts, reference.count(IDS, SEGMENTS))
     np.testing.assert_allclose(
         variance, reference.value("var", x, IDS, SEGMENTS, ddof=1), 1e-6, 1e-6
@@ -240,14 +242,14 @@ def test_spread(dtype, runner, x64):
 def test_any_operands_may_be_mapped(output, axis, implementation):
     """Each way of mapping picks between a batch axis and more features."""
     kernel = list(contracts(output, np.float32, (1,)))[-1]
-    names, runner = list(kernel.operands()), Runner("test", implementation)
+    names, ctx = list(kernel.operands()), Context("test", implementation)
     floats = [name for name in names if name not in ("ids", "sources")]
     tables = [name for name in floats if "weights" not in name]
 
     def mapped(chosen, kernel):
         arrays = {name: getattr(kernel, name) for name in chosen}
         pairs = {n: jnp.stack([a, -a if n in floats else a], axis) for n, a in arrays.items()}
-        return jax.vmap(lambda pair: runner(kernel.replace(**pair))[0], axis)(pairs)
+        return jax.vmap(lambda pair: ctx.run(kernel.replace(**pair))[0], axis)(pairs)
 
     choices = [names, floats, tables, floats[:1], ["ids"]]
     results = jax.jit(lambda kernel: [mapped(chosen, kernel) for chosen in choices])(kernel)
@@ -257,14 +259,17 @@ def test_any_operands_may_be_mapped(output, axis, implementation):
 
 
 ROWS = {"ids": IDS, "segments": SEGMENTS, "x": values(0, EDGES, 2)}
-SUM = kernels.total(**ROWS)
+SUM = kernels.total(kernels.Grouping(ids=IDS, segments=SEGMENTS), ROWS["x"])
 MAX = kernels.Extremum(**ROWS, op="max", dtype=np.dtype(np.float32), fill=Fill.of(0, np.float32))
 FLAWED = {
     "the output as an operand": SUM.replace(y=values(0, SEGMENTS, 2)),
     "a dot product of one table": SUM.replace(output="weights", shape=(EDGES,)),
-    "half a gate": SUM.replace(gate_x=SUM.x),
+    "half a mask": SUM.replace(winner_x=SUM.x),
     "two shapes of weights": SUM.replace(
-        weights=SUM.x, gate_x=SUM.x, gate_weights=SUM.x[:, 0], gate_best=values(0, SEGMENTS, 2)
+        weights=SUM.x,
+        winner_x=SUM.x,
+        winner_weights=SUM.x[:, 0],
+        winner_value=values(0, SEGMENTS, 2),
     ),
     "winners of all": MAX.replace(with_winners=True),
     "a rounded weighted max": MAX.replace(dtype=np.dtype(np.float16), weights=SUM.x),
@@ -276,6 +281,6 @@ FLAWED = {
 
 
 @pytest.mark.parametrize("kernel", FLAWED.values(), ids=FLAWED)
-def test_a_call_that_means_nothing_is_refused(kernel, runner):
+def test_a_call_that_means_nothing_is_refused(kernel, ctx):
     with pytest.raises(ValueError, match=f"test: {type(kernel).__name__} cannot run"):
-        runner(kernel)
+        ctx.run(kernel)

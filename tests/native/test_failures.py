@@ -44,7 +44,7 @@ def test_missing_kernels_name_the_directory_and_do_not_warn(unbuilt_copy, python
 
 
 def test_a_broken_library_warns_once_with_the_loaders_reason(unbuilt_copy, python):
-    (unbuilt_copy / "jaxops/_backends/cpu/_native.abi3.so").write_text("not a library")
+    (unbuilt_copy / "jaxops/_backends/cpu/_native.so").write_text("not a library")
     error, warning = python("-c", FALLS_BACK, cwd=unbuilt_copy, JAX_PLATFORMS="cpu").splitlines()
     assert "Reinstall" in error
     assert "XLA alone" in warning

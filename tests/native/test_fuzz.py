@@ -1,10 +1,9 @@
 """Runs the fuzzer on the loops for older processors, and on both sets under the sanitizers."""
 
 import os
-import platform
 import subprocess
+import sys
 
-import jax
 import pytest
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -18,19 +17,12 @@ def test_baseline_loops(native, python):
 @pytest.mark.sanitizers
 def test_under_sanitizers(unbuilt_copy, python):
     """`FUZZ_CASES` sets the length of the run."""
-    directory = unbuilt_copy / "jaxops/_backends/cpu"
-    flags = ["-std=c++17", "-O1", "-g1", "-fwrapv", "-fPIC", "-Wno-psabi", *SANITIZE]
-    avx2 = ["-mavx2", "-mfma", "-mf16c"] if platform.machine() == "x86_64" else []
-    compile_ = ["g++", *flags, "-isystem", jax.ffi.include_dir(), "-c"]
-    compilers = [
-        subprocess.Popen([*compile_, *(avx2 if "avx2" in file.name else []), file], cwd=directory)
-        for file in directory.glob("*.cc")
-    ]
-    assert [compiler.wait() for compiler in compilers] == [0] * len(compilers)
-    objects = directory.glob("*.o")
-    subprocess.run(
-        ["g++", "-shared", *SANITIZE, *objects, "-o", directory / "_native.so"], check=True
-    )
+    flags = " ".join(["-g1", *SANITIZE])
+    options = {"CMAKE_CXX_COMPILER": "g++", "CMAKE_CXX_FLAGS": f"-O1 {flags}"}
+    options |= {"SKBUILD_STATE": "editable", "Python_EXECUTABLE": sys.executable}
+    configure = ["-S", "jaxops/csrc", "-B", "build", *(f"-D{k}={v}" for k, v in options.items())]
+    for arguments in (configure, ["--build", "build", "-t", "_native", "-j", str(os.cpu_count())]):
+        subprocess.run(["cmake", *arguments], cwd=unbuilt_copy, check=True)
 
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()

@@ -1,7 +1,9 @@
 """What the lowered program holds: which kernels, and which scatters."""
 
-import pathlib
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,9 @@ import pytest
 from jax.experimental import compute_on
 
 import jaxops
-from jaxops._backends.xla import combining, indexing, runs
+from jaxops._backends import indexing
+from jaxops._backends.cpu import CPU
+from jaxops._backends.xla import combining, runs
 
 from . import catalogue
 from .catalogue import BASIC, DISTINCT, EVERY_OP, GATHERS, POOLS, REDUCTIONS, SORTING, make_inputs
@@ -33,9 +37,17 @@ def colliding_scatters(text):
     return {dtype for head, dtype in SCATTER.findall(text) if "unique_indices = true" not in head}
 
 
-def test_native_is_available_exactly_where_it_was_built():
-    built = any(pathlib.Path(jaxops.__file__).parent.rglob("_native*.so"))
+def test_the_kernels_work_wherever_a_compiler_could_have_built_them():
+    """Without this, a failed build would only make the tests of the kernels skip."""
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["c++", "g++", "clang++"]
+    if any(map(is_compiler, compilers)) and sys.platform != "win32":
+        assert CPU.unavailable_reason() is None
+    built = CPU.unavailable_reason() is None
     assert jaxops.available_implementations() == (("native", "xla") if built else ("xla",))
+
+
+def is_compiler(command):
+    return not subprocess.run(f"{command} --version", shell=True, capture_output=True).returncode
 
 
 @pytest.mark.parametrize("name", [*REDUCTIONS, "std", "softmax", "argmax", *POOLS, *GATHERS])

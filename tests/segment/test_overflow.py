@@ -72,8 +72,8 @@ def test_with_no_compiled_kernel():
 
 
 def test_under_vmap_with_no_jit():
-    with pytest.raises(ValueError, match="3 rows"):
-        jax.vmap(to_dense, (None, 0))(X, np.stack([FITS, OVERFLOWS]))
+    with pytest.raises(FAILURE, match="3 rows"):
+        jax.vmap(to_dense, (None, 0))(X, np.stack([FITS, OVERFLOWS])).block_until_ready()
 
 
 @both_kinds

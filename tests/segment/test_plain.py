@@ -33,7 +33,7 @@ def test_the_setting_is_part_of_the_cache_key():
     total = jax.jit(lambda inputs: catalogue.call("sum", inputs))
     for plain in (False, True, False):
         with jaxops.plain_jax() if plain else contextlib.nullcontext():
-            assert ("jaxops_contract" in primitives(total, make_inputs())) != plain
+            assert ("jaxops_edgecontraction" in primitives(total, make_inputs())) != plain
 
 
 @pytest.mark.parametrize("case", ["random", "poisoned padding", "ties and zeros"])

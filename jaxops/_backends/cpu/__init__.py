@@ -1,7 +1,5 @@
-"""The CPU back end: the kernels as calls into C++."""
+"""The CPU back end: the kernels as calls into the C++ of `csrc/cpu`."""
 
-from jaxops._backends.cpu.calls import run
-from jaxops._backends.cpu.choice import obstacle, pays
-from jaxops._backends.cpu.library import check, problem
+from jaxops._backends.cpu.rules import CPU
 
-__all__ = ["check", "obstacle", "pays", "problem", "run"]
+__all__ = ["CPU"]

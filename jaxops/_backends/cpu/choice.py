@@ -5,15 +5,22 @@ import math
 import jax.numpy as jnp
 
 from jaxops._backends import ffi
-from jaxops._backends.cpu.calls import DTYPES, readable, table_dtype
-from jaxops._backends.target import Target
-from jaxops._kernels import Contract, Cumsum, Kernel, Ordering, Rank, Reduction, Spread, Top
+from jaxops._backends.cpu.dtypes import DTYPES, readable, table_dtype
+from jaxops._dispatch import Context
+from jaxops._kernels import (
+    EdgeContraction,
+    Kernel,
+    Ordering,
+    Rank,
+    Reduction,
+    Top,
+)
 
 # Up to this many values XLA wins, above all in a loop, which it compiles as one piece of code.
 _TINY = 1024
 # The loops share rows among threads, not features, so XLA adds fewer rows than this as fast.
 _FEW = 32
-# XLA fuses a broadcast into what reads it. Ours wins only by huge pages, from this many bytes on.
+# XLA fuses a broadcast into its reader. Ours wins only from this size on, by using huge pages.
 _HUGE = 4 << 20
 # XLA's sort wins up to this many values, and beyond this many segments for each row.
 _TINY_SORT = 8
@@ -22,8 +29,8 @@ _SPARSE = 16
 _FEW_ROUNDS = 8
 
 
-def obstacle(kernel: Kernel, target: Target) -> str | None:
-    if reason := target.bars_native("cpu"):
+def unsupported_reason(kernel: Kernel, ctx: Context) -> str | None:
+    if reason := ffi.unsupported_reason(kernel, ctx):
         return reason
     terms = _terms(kernel)
     dtype = kernel.results()[0].dtype if terms is None else terms.wide
@@ -31,33 +38,32 @@ def obstacle(kernel: Kernel, target: Target) -> str | None:
         return f"the kernels take {', '.join(DTYPES)} and narrower types, not {dtype.name}"
     if terms is not None:
         given, is_dot = terms.operands(), terms.output == "weights"
-        if terms.sources is None and (is_dot or "weights" in given or "gate_weights" in given):
+        if terms.sources is None and (is_dot or "weights" in given or "winner_weights" in given):
             return "the kernels apply weights only to rows that they gather"
-        if (is_dot or terms.is_gated) and not jnp.issubdtype(dtype, jnp.floating):
-            return "the kernels have gates and dot products only for floating-point numbers"
-    return ffi.too_large(kernel)
+        if (is_dot or terms.has_winner_mask) and not jnp.issubdtype(dtype, jnp.floating):
+            return "the kernels have winner masks and dot products only for floating-point numbers"
+    return None
 
 
-def pays(kernel: Kernel) -> bool:
-    if isinstance(kernel, Ordering):
-        return _ordering_pays(kernel)
-    edges, terms = kernel.ids.size, _terms(kernel)
-    shape = kernel.results()[0].shape
-    width = math.prod(shape[kernel.axis + 1 :] if terms is None else terms.features)
-    if edges * width <= _TINY and not isinstance(kernel, Cumsum | Spread):
+def is_not_tiny(kernel: Kernel) -> bool:
+    return kernel.ids.size * math.prod(kernel.results()[0].shape[kernel.axis + 1 :]) > _TINY
+
+
+def is_faster_on_edges(kernel: EdgeContraction | Reduction) -> bool:
+    terms = kernel.terms() if isinstance(kernel, Reduction) else kernel
+    edges, width = kernel.ids.size, math.prod(terms.features)
+    if edges * width <= _TINY:
         return False
-    if terms is None:
-        return True
-    if terms.output == "x" and terms.sources is None and not terms.is_gated:
+    if terms.output == "x" and terms.sources is None and not terms.has_winner_mask:
         large = edges * width * terms.dtype.itemsize >= _HUGE
-        return large and not terms.inline and readable(terms.dtype) == terms.dtype
+        return large and not terms.fusible and readable(terms.dtype) == terms.dtype
     if terms.sources is None:
-        is_sum = isinstance(kernel, Contract) and not terms.is_gated
+        is_sum = isinstance(kernel, EdgeContraction) and not terms.has_winner_mask
         # XLA combines narrow integers as they are.
         return readable(terms.wide) == terms.wide and not (is_sum and edges < _FEW)
     weights = terms.shape if terms.output == "weights" else getattr(terms.weights, "shape", ())
     if math.prod(weights) == edges * width > edges:
-        return False  # the loops take each head apart, and here every feature is one
+        return False  # the loops take one weight at a time, so one for each feature is slow
     # XLA converts only the rows that it reads, and shares each table on its own under `vmap`.
     tables = [array for name, array in terms.operands().items() if name in ffi.TABLES]
     if any(ffi.is_shared_in_part(terms, table) for table in tables):
@@ -65,7 +71,7 @@ def pays(kernel: Kernel) -> bool:
     return sum(t.size for t in tables if t.dtype != table_dtype(terms)) <= edges * width
 
 
-def _ordering_pays(k: Ordering) -> bool:
+def is_faster_to_order(k: Ordering) -> bool:
     """XLA sorts slowly, but needs no sort for a few best rows, and is quick on empty segments."""
     rows = k.ids.shape[-1]
     if isinstance(k, Top) and k.count <= _FEW_ROUNDS:
@@ -73,7 +79,7 @@ def _ordering_pays(k: Ordering) -> bool:
     return k.x.size > _TINY_SORT and (isinstance(k, Rank) or k.segments <= _SPARSE * rows)
 
 
-def _terms(kernel: Kernel) -> Contract | None:
+def _terms(kernel: Kernel) -> EdgeContraction | None:
     if isinstance(kernel, Reduction):
         return kernel.terms()
-    return kernel if isinstance(kernel, Contract) else None
+    return kernel if isinstance(kernel, EdgeContraction) else None

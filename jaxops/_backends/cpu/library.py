@@ -17,12 +17,11 @@ import numpy as np
 from jaxops._backends import loading
 
 _DIRECTORY = pathlib.Path(__file__).parent
-_PATH = next(_DIRECTORY.glob("_native*.so"), None)
-_HANDLERS = ("reduce", "broadcast", "dot", "softmax", "spread", "cumsum", "rank", "select", "check")
+_PATH = next(_DIRECTORY.glob("_native.so"), None)
 _LOCK = threading.Lock()
 
 
-def problem() -> str | None:
+def unavailable_reason() -> str | None:
     """Why the kernels cannot be used, or `None` once they have run."""
     if _PATH is None:
         return (
@@ -39,17 +38,15 @@ def problem() -> str | None:
 
 
 def call(
-    handler: str, results: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array, **attributes: int
+    handler: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    operands: dict[str, jax.Array],
+    **attributes: int | str,
 ) -> list[jax.Array]:
-    """Calls a handler. Attributes are 64-bit integers."""
-    numbers = {name: np.int64(value) for name, value in attributes.items()}
-    return list(jax.ffi.ffi_call(f"jaxops_{handler}", results)(*arrays, **numbers))
-
-
-def check(needed: jax.Array, limit: int, message: str) -> jax.Array:
-    """Returns 0, or fails with `message` if `needed` exceeds `limit`. It fills in each `{}`."""
-    handler = jax.ffi.ffi_call("jaxops_check", jax.ShapeDtypeStruct((), np.int32))
-    return handler(needed, limit=np.int64(limit), message=message)
+    """Calls a handler, which finds its operands and attributes by these names. See call.h."""
+    typed = {name: v if isinstance(v, str) else np.int64(v) for name, v in attributes.items()}
+    function = jax.ffi.ffi_call(f"jaxops_{handler}", results)
+    return list(function(*operands.values(), handler=handler, operands=" ".join(operands), **typed))
 
 
 def take_scratch_peak() -> int:
@@ -61,9 +58,11 @@ def take_scratch_peak() -> int:
 
 @functools.cache
 def _register(library: ctypes.CDLL) -> None:
-    for name in _HANDLERS:
-        handler = jax.ffi.pycapsule(getattr(library, f"jaxops_{name}"))
-        jax.ffi.register_ffi_target(f"jaxops_{name}", handler, platform="cpu")
+    """All handlers share one entry point. Each gets a target of its own, for profiles to show."""
+    names = ctypes.CFUNCTYPE(ctypes.c_char_p)(("jaxops_handler_names", library))().decode()
+    for name in names.split():
+        entry = jax.ffi.pycapsule(library.jaxops_execute)
+        jax.ffi.register_ffi_target(f"jaxops_{name}", entry, platform="cpu")
 
 
 @functools.cache
@@ -77,9 +76,9 @@ def _trial() -> None:
     _register(_LIBRARY)
     ids, rows = np.zeros(2, np.int32), np.ones((2, 1), np.int32)
     types = [jax.ShapeDtypeStruct(rows.shape, rows.dtype)]
-    cumsum = functools.partial(call, "cumsum", types, present=0b101, segments=1, reverse=0)
+    cumsum = functools.partial(call, "cumsum", types, segments=1, reverse=0)
     with jax.disable_jit(False), jax.transfer_guard("allow"):
-        (out,) = jax.jit(cumsum)(*jax.device_put((ids, rows), device))
+        (out,) = jax.jit(cumsum)(jax.device_put({"ids": ids, "x": rows}, device))
         if out.tolist() != [[1], [2]]:
             raise RuntimeError("a trial call gave a wrong result")
 

@@ -1,7 +1,5 @@
-"""The CUDA back end: kernels that NVRTC compiles when a call is lowered."""
+"""The CUDA back end: the kernels of `csrc/cuda`, which NVRTC compiles when a call is lowered."""
 
-from jaxops._backends.cuda.calls import run
-from jaxops._backends.cuda.choice import is_default, obstacle
-from jaxops._backends.cuda.trial import problem
+from jaxops._backends.cuda.choice import CUDA
 
-__all__ = ["is_default", "obstacle", "problem", "run"]
+__all__ = ["CUDA"]

@@ -1,4 +1,4 @@
-"""Which calls the CUDA kernels can take, and whether the default may pick them."""
+"""Which calls the CUDA kernels take, and whether the default may pick them."""
 
 import functools
 import os
@@ -6,66 +6,62 @@ import os
 import jax
 import numpy as np
 
-from jaxops._backends import ffi
-from jaxops._backends.cuda import trial
-from jaxops._backends.cuda.calls import DTYPES, run
+from jaxops import _kernels as kernels
+from jaxops._backends import compositions, ffi
+from jaxops._backends.cuda import rules, trial
 from jaxops._backends.cuda.errors import Unusable
-from jaxops._backends.target import Target
-from jaxops._kernels import (
-    Contract,
-    Count,
-    Extremum,
-    Kernel,
-    Mean,
-    Reduction,
-    Softmax,
-    SoftmaxJacobian,
-    Spread,
-)
-
-# By exact type: a new kernel, even a subclass or a composition of these, may mean something else.
-_TAKEN = (Contract, Count, Extremum, Mean, Softmax, SoftmaxJacobian, Spread)
+from jaxops._dispatch import Backend, Context
+from jaxops._kernels import Count, EdgeContraction, Kernel, Reduction
 
 
-def is_default() -> bool:
+def _is_default() -> bool:
     setting = os.environ.get("JAXOPS_CUDA") or "0"
     if setting not in ("0", "1"):
         raise ValueError(f"JAXOPS_CUDA={setting} is not a setting. Set it to 1 or 0, or unset it.")
     return setting == "1"
 
 
-def obstacle(kernel: Kernel, target: Target) -> str | None:
-    if reason := target.bars_native("cuda") or refusal(kernel) or ffi.too_large(kernel):
+def _unsupported_reason(kernel: Kernel, ctx: Context) -> str | None:
+    if reason := ffi.unsupported_reason(kernel, ctx) or unsupported_dtype_reason(kernel):
         return reason
-    reason = trial.problem() or _compile(kernel, target)
-    if reason and is_default():
+    reason = trial.unavailable_reason() or _compile(kernel, ctx)
+    if reason and _is_default():
         trial.warn(reason)
     return reason
 
 
-def refusal(kernel: Kernel) -> str | None:
-    """Why no machine could run this kind of call on these kernels, if so."""
-    if type(kernel) not in _TAKEN:
-        return f"there is no CUDA kernel for {type(kernel).__name__}"
+def unsupported_dtype_reason(kernel: Kernel) -> str | None:
     match kernel:
-        case Count() | Contract(output="x", sources=None):  # XLA gathers a broadcast, of any dtype
+        case Count() | EdgeContraction(output="x", sources=None):  # XLA runs any broadcast
             return None
-        case Contract():
+        case EdgeContraction():
             dtype = kernel.wide
         case Reduction():
             dtype = kernel.terms().wide
         case _:
             dtype = kernel.results()[0].dtype
     if dtype != np.float32:
-        return f"the CUDA kernels take {', '.join(DTYPES)}, not {dtype.name}"
+        return f"the CUDA kernels take {', '.join(rules.DTYPES)}, not {dtype.name}"
     return None
 
 
-def _compile(kernel: Kernel, target: Target) -> str | None:
-    """Compiles the call's variants now, while another back end can still take it."""
+def _compile(kernel: Kernel, ctx: Context) -> str | None:
+    """Compiles the call's variants now, while XLA can still take it. Returns why that failed."""
     types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), kernel)
     try:
-        jax.eval_shape(functools.partial(run, target=target), types)
+        jax.eval_shape(functools.partial(CUDA.compute, ctx=ctx), types)
     except Unusable as error:
         return str(error)
     return None
+
+
+CUDA = Backend("cuda", "cuda", trial.unavailable_reason, _is_default)
+_register = functools.partial(CUDA.register, unsupported_reason=_unsupported_reason)
+
+_register(EdgeContraction)(rules.contraction)
+_register(Count)(rules.count)
+_register(kernels.Extremum)(rules.extremum)
+_register(kernels.Mean)(compositions.rule(compositions.mean, CUDA))
+_register(kernels.Softmax)(compositions.rule(compositions.softmax, CUDA))
+_register(kernels.SoftmaxJacobian)(compositions.rule(compositions.softmax_jacobian, CUDA))
+_register(kernels.Variance)(compositions.rule(compositions.variance, CUDA))

@@ -126,7 +126,7 @@ def _variant(arrays: Arrays, width: int, term: Term, combine: Combine) -> Varian
 
 
 def _heads(arrays: Arrays) -> int:
-    weights = arrays.get("weights", arrays.get("gate_weights"))
+    weights = arrays.get("weights", arrays.get("winner_weights"))
     return 1 if weights is None else weights.shape[1]
 
 
@@ -140,7 +140,7 @@ def _dtypes(arrays: Arrays) -> tuple[tuple[str, str], ...]:
 
 def _vector(arrays: Arrays, span: int) -> int:
     """The columns that a lane takes: a whole load of the narrowest table, if they divide `span`."""
-    tables = [arrays[name] for name in ("x", "y", "gate_x") if name in arrays]
+    tables = [arrays[name] for name in ("x", "y", "winner_x") if name in arrays]
     return math.gcd(span, _LOAD // min((table.dtype.itemsize for table in tables), default=_LOAD))
 
 

@@ -15,19 +15,13 @@ import numpy as np
 
 from jaxops._backends import loading
 from jaxops._backends.cuda.errors import Unusable
-from jaxops._backends.cuda.variants import TYPED
+from jaxops._backends.cuda.variants import argument_names
 
 HANDLER = "jaxops_launch"
 STAGES = ("initialize", "execute")
-# In the order of `Arguments` in terms.cuh.
-WORDS = (
-    *("ids", "sources", "numbers", *TYPED, "out", "carry_ids", "carry", "hubs"),
-    *("edges", "nodes", "segments", "width", "heads"),
-    *("lane_bits", "strips", "copies", "onto_sources", "negated", "samples", "settles"),
-)
 _MOST_BLOCKS = 2**31 - 1
 _DIRECTORY = pathlib.Path(__file__).parent
-_PATH = next(_DIRECTORY.glob("_launcher*.so"), None)
+_PATH = next(_DIRECTORY.glob("_launcher.so"), None)
 
 
 class Image(NamedTuple):
@@ -65,7 +59,7 @@ def launch(
     results: dict[str, jax.ShapeDtypeStruct],
     numbers: dict[str, int],
 ) -> dict[str, jax.Array]:
-    """Names are those of `WORDS`. A result that is also an operand is changed in place."""
+    """Names are fields of `Arguments` in terms.cuh. An operand that is also a result is aliased."""
     if blocks > _MOST_BLOCKS:
         raise Unusable(f"the call needs {blocks} blocks of threads, and a GPU takes 2^31 - 1")
     aliases = {i: list(results).index(name) for i, name in enumerate(operands) if name in results}
@@ -75,8 +69,8 @@ def launch(
         image=image.code,
         blocks=np.int64(blocks),
         threads=np.int64(threads),
-        words=np.array([numbers.get(name, 0) for name in WORDS], np.int64),
-        places=np.array([WORDS.index(name) for name in (*operands, *results)], np.int64),
+        words=np.array([numbers.get(name, 0) for name in argument_names()], np.int64),
+        places=np.array([argument_names().index(name) for name in (*operands, *results)], np.int64),
     )
     return dict(zip(results, arrays, strict=True))
 

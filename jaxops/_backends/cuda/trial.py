@@ -8,15 +8,16 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxops._backends import loading, xla
-from jaxops._backends.cuda import calls, library, toolchain
-from jaxops._backends.target import Target
-from jaxops._kernels import total
+from jaxops._backends import loading
+from jaxops._backends.cuda import library, rules, toolchain
+from jaxops._backends.xla import XLA
+from jaxops._dispatch import Context
+from jaxops._kernels import Grouping, total
 
 _LOCK = threading.Lock()
 
 
-def problem() -> str | None:
+def unavailable_reason() -> str | None:
     """Why the kernels cannot be used, or `None` once they have run."""
     reason, is_fault = verdict()
     if reason and is_fault:
@@ -25,7 +26,7 @@ def problem() -> str | None:
 
 
 def verdict() -> tuple[str | None, bool]:
-    """The problem, and whether it is a fault of the kernels rather than something missing."""
+    """The reason, and whether it is a fault of the kernels rather than something missing."""
     with _LOCK:
         if missing := _missing():
             return missing, False
@@ -74,11 +75,12 @@ def _trial(device: jax.Device) -> None:
     ids = rng.integers(-1, segments + 1, edges, np.int32)
     ids[: edges // 2].sort()
     rows = rng.integers(-9, 10, (edges, 24)).astype(np.float32)
-    target = Target("cuda", ("cuda",), 1, exported=False, deterministic=False, in_order=False)
+    ctx = Context("trial", platform="cuda", platforms=("cuda",))
 
     @jax.jit
     def both(ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
-        return [run(total(ids, segments, rows), target)[0] for run in (calls.run, xla.run)]
+        kernel = total(Grouping(ids=ids, segments=segments), rows)
+        return [rule(kernel, ctx)[0] for rule in (rules.contraction, XLA.compute)]
 
     with jax.disable_jit(False), jax.transfer_guard("allow"), jax.default_device(device):
         ours, theirs = jax.device_get(both(*jax.device_put((ids, rows), device)))

@@ -2,13 +2,14 @@
 
 import functools
 import pathlib
+import re
 from typing import Literal, NamedTuple
 
 # The enums of values.cuh.
 Term = Literal["product", "key", "one", "number", "carried"]
 Combine = Literal["sum", "max"]
 
-TYPED = ("x", "y", "weights", "gate_x", "gate_weights", "gate_best", "gate_edge")
+TYPED = ("x", "y", "weights", "winner_x", "winner_weights", "winner_value", "winner_edge")
 
 
 class Variant(NamedTuple):
@@ -44,6 +45,13 @@ class Variant(NamedTuple):
 
 
 @functools.cache
+def argument_names() -> list[str]:
+    """The fields of `Arguments` in terms.cuh, in their order."""
+    body = re.sub(r"//.*", "", _text("terms")).split("struct Arguments {")[1].split("};")[0]
+    return re.findall(r"(\w+)[,;]", body)
+
+
+@functools.cache
 def _text(name: str) -> str:
-    path = pathlib.Path(__file__).with_name(f"{name}.cuh")
+    path = pathlib.Path(__file__).parents[2] / "csrc" / "cuda" / f"{name}.cuh"
     return f'#line 1 "{path.name}"\n{path.read_text()}'

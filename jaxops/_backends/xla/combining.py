@@ -8,10 +8,9 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import Combiner, expand, identity, in_range, is_symbolic
-from jaxops._backends.target import Target
+from jaxops._backends.indexing import PAIR, REDUCE, in_blocks, positions, scatter, take
 from jaxops._backends.xla import tuning
 from jaxops._backends.xla.edges import Edges, Rows, masked, onto
-from jaxops._backends.xla.indexing import PAIR, REDUCE, in_blocks, positions, scatter, take
 from jaxops._backends.xla.runs import combine_in_order
 from jaxops._backends.xla.spares import (
     SampledSpares,
@@ -20,53 +19,56 @@ from jaxops._backends.xla.spares import (
     block_length,
     sample_places,
 )
-from jaxops._kernels import Contract
+from jaxops._dispatch import Context
+from jaxops._kernels import EdgeContraction
 
 
 def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Array:
     """Combines `rows` into a table, which holds the identity where none goes."""
-    k, target, size = edges.whole, edges.target, like.shape[edges.axis]
+    k, ctx, size = edges.whole, edges.ctx, like.shape[edges.axis]
     table = jnp.expand_dims(jnp.full(like.shape, identity(op, like.dtype)), edges.axis)
     if table.size == 0 or k.ids.size == 0:
         return table.squeeze(edges.axis)
     rounds = op in ("sum", "prod") and jnp.issubdtype(like.dtype, jnp.inexact)
 
-    def in_order(table: jax.Array, chunk: Contract, place: jax.Array) -> jax.Array:
+    def in_order(table: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
         values = rows(chunk, edges.numbers(place))
-        tables = combine_in_order(op, getattr(chunk, onto(k)), size, values, target)
+        tables = combine_in_order(op, getattr(chunk, onto(k)), size, values, ctx)
         shared = [axis for axis in range(k.axis) if table.shape[axis] == 1]
         return PAIR[op](table, lax.expand_dims(REDUCE[op](tables, shared), shared))
 
     def slots_with(spares: type[Spares] | None) -> _Slots:
         index = getattr(masked(k), onto(k))  # made in each branch, or XLA would store it
-        return _Slots(op, table, index, target, spares, copies=rounds or not target.on_cpu)
+        return _Slots(op, table, index, ctx, spares, copies=rounds or not ctx.on_cpu)
 
     def scattered(spares: type[Spares] | None) -> jax.Array:
-        slots, hint = slots_with(spares), _may_hint(k, target)
+        slots, hint = slots_with(spares), _may_hint(k, ctx)
 
-        def step(tables: list[jax.Array], chunk: Contract, place: jax.Array) -> list[jax.Array]:
+        def step(
+            tables: list[jax.Array], chunk: EdgeContraction, place: jax.Array
+        ) -> list[jax.Array]:
             values = rows(chunk, edges.numbers(place))
             return slots.add(tables, getattr(chunk, onto(k)), place, values, hint)
 
-        least = size // 4 if target.devices > 1 else 0
+        least = size // 4 if ctx.devices > 1 else 0
         return slots.join(edges.fold(step, slots.empty(), least))
 
     plain, is_dense = slots_with(None), _suits_dense(edges)
     is_fixed = not is_symbolic(plain.count, size)
     is_long = not is_fixed or plain.count > tuning.LONGEST_BLOCK
     drifts = rounds and op == "sum" and jnp.finfo(like.dtype).bits == 32 and is_long
-    is_sorted = target.surely_in_order and onto(k) == "ids" and not plain.shared
+    is_sorted = k.order == "sorted" and onto(k) == "ids" and not plain.shared
     # A CPU can afford to distrust the order, which a caller may have changed by hand.
-    spares: type[Spares] = SortedSpares if is_sorted and not target.on_cpu else SampledSpares
+    spares: type[Spares] = SortedSpares if is_sorted and not ctx.on_cpu else SampledSpares
     is_gradient = onto(k) == "sources" and is_fixed and plain.count >= tuning.DOUBLE_EDGES * size
 
-    if rounds and target.deterministic:  # each step pays for the whole table, so they are long
+    if rounds and ctx.deterministic:  # each step makes a whole table, so the steps are long
         table = edges.fold(in_order, table, least=size // 4 + 1)
-    elif drifts and not is_sorted and target.platform == "cuda" and (is_dense or is_gradient):
+    elif drifts and not is_sorted and ctx.platform == "cuda" and (is_dense or is_gradient):
         return _in_double(like, edges, rows)
     elif is_dense:
         table = _densely(plain, masked(k).ids, rows(k, edges.numbers(positions(k.ids))))
-    elif drifts and target.on_cpu and is_fixed:
+    elif drifts and ctx.on_cpu and is_fixed:
         # `lax.cond` needs no host sync on a CPU, and spare rows double the time for narrow rows.
         table = lax.cond(plain.may_drift(), lambda: scattered(spares), lambda: scattered(None))
     else:
@@ -82,17 +84,18 @@ def _in_double(like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Arra
         return sums.astype(like.dtype)
 
 
-def _may_hint(k: Contract, target: Target) -> bool:
-    return onto(k) == "ids" and target.platform == "cuda" and target.in_order and tuning.MAY_HINT
+def _may_hint(k: EdgeContraction, ctx: Context) -> bool:
+    return onto(k) == "ids" and ctx.platform == "cuda" and k.order != "unknown" and tuning.MAY_HINT
 
 
 def _suits_dense(edges: Edges) -> bool:
-    k, target = edges.whole, edges.target
-    if target.platform != "cuda" or k.sources is not None:
+    """Whether the atomic operations of a scatter would queue on few addresses of an NVIDIA GPU."""
+    k, ctx = edges.whole, edges.ctx
+    if ctx.platform != "cuda" or k.sources is not None:
         return False
     if is_symbolic(edges.count, k.segments, edges.width) or edges.count <= tuning.SERIAL_ROWS:
         return False
-    queues = target.dense or (target.in_order and edges.width <= tuning.NARROW)
+    queues = ctx.prefers_dense or (k.order != "unknown" and edges.width <= tuning.NARROW)
     return queues or edges.count > tuning.LONG_SEGMENT * k.segments
 
 
@@ -108,11 +111,11 @@ class _Slots:
         op: Combiner,
         table: jax.Array,
         index: jax.Array,
-        target: Target,
+        ctx: Context,
         spares: type[Spares] | None,
         copies: bool,
     ) -> None:
-        self.op, self.table, self.target, self.axis = op, table, target, index.ndim - 1
+        self.op, self.table, self.ctx, self.axis = op, table, ctx, index.ndim - 1
         self.size, self.length = table.shape[self.axis], index.shape[-1]
         # Entries of a batch that add into one table count as one long list of edges.
         self.shared = [a for a in range(self.axis - 1) if table.shape[a] != index.shape[a]]
@@ -126,7 +129,7 @@ class _Slots:
         # skips most rows, they are a table of their own.
         width = math.prod(table.shape[self.axis + 1 :])
         self.apart = not is_symbolic(width, self.size, self.count) and (
-            self.size > self.count or (target.on_cpu and width > tuning.NARROW)
+            self.size > self.count or (ctx.on_cpu and width > tuning.NARROW)
         )
 
     def may_drift(self) -> jax.Array:
@@ -191,14 +194,14 @@ class _Slots:
         if not (again and (is_symbolic(self.count) or self.count > tuning.LONGEST_BLOCK**2)):
             return scatter(self.op, table, owners, rows)
         # One segment may own so many spare rows that they need spare rows themselves.
-        slots = _Slots(self.op, table, owners, self.target, type(self.spares), copies=False)
+        slots = _Slots(self.op, table, owners, self.ctx, type(self.spares), copies=False)
         sums = slots.join(slots.add(slots.empty(), owners, positions(owners), rows), again=False)
         return PAIR[self.op](table, sums)
 
     def _dealt(self, index: jax.Array, place: jax.Array) -> jax.Array:
         slot, turn = index, place
         if self.copies > 1:
-            if self.target.on_cpu:  # which keeps one copy in its cache at a time
+            if self.ctx.on_cpu:  # which keeps one copy in its cache at a time
                 turn = lax.div(place, np.int32(block_length(self.count)))
             slot += lax.rem(turn, np.int32(self.copies)) * self.size
         return jnp.where(in_range(index, self.size), slot, -1)

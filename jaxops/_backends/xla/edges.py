@@ -11,13 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import expand, in_range, is_symbolic
-from jaxops._backends.target import Target
+from jaxops._backends.indexing import carried, positions, take
 from jaxops._backends.xla import tuning
-from jaxops._backends.xla.indexing import carried, positions, take
-from jaxops._kernels import Contract
+from jaxops._dispatch import Context
+from jaxops._kernels import EdgeContraction
 
 # Gives a row for each edge of a chunk, from the chunk and its edges' numbers.
-Rows = Callable[[Contract, jax.Array], jax.Array]
+Rows = Callable[[EdgeContraction, jax.Array], jax.Array]
 State = TypeVar("State")
 
 
@@ -28,37 +28,40 @@ class Edges:
     keep each device's rows where they are. Tables get an axis of size 1 for the shards.
     """
 
-    def __init__(self, k: Contract, target: Target) -> None:
-        self.target, self.axis, self.width = target, k.axis, math.prod(k.features)
-        self.shards = (
-            1 if is_symbolic(k.ids.shape[-1]) else math.gcd(k.ids.shape[-1], target.devices)
-        )
+    def __init__(self, k: EdgeContraction, ctx: Context) -> None:
+        self.ctx, self.axis, self.width = ctx, k.axis, math.prod(k.features)
+        self.shards = 1 if is_symbolic(k.ids.shape[-1]) else math.gcd(k.ids.shape[-1], ctx.devices)
         self.count = k.ids.shape[-1] // self.shards
-        self._per_edge = {"ids", "sources", "weights", "gate_weights"}
-        self._per_edge |= {"x", "gate_x"} if k.sources is None else set()
+        self._per_edge = {"ids", "sources", "weights", "winner_weights"}
+        self._per_edge |= {"x", "winner_x"} if k.sources is None else set()
         arrays = {
             name: self._split(array) if name in self._per_edge else jnp.expand_dims(array, k.axis)
             for name, array in k.operands().items()
         }
-        self.whole = k.batched(k.axis, 1).replace(**arrays)
+        self.whole = k.batched(k.axis, 1).rearranged(**arrays)
 
     def fold(
-        self, step: Callable[[State, Contract, jax.Array], State], state: State, least: int = 0
+        self,
+        step: Callable[[State, EdgeContraction, jax.Array], State],
+        state: State,
+        least: int = 0,
     ) -> State:
         """Folds `step(state, chunk, its edges' places in the shard)`.
 
-        In a chunk, the index that `onto` names is out of range for the edges that take no part.
+        A chunk has at least `least` edges. In it, the index that `onto` names is out of range for
+        padding.
         """
         k, edges = self.whole, self.count
         width = math.prod(k.ids.shape[: self.axis]) * self.width
-        # A GPU fuses a gather into what reads it, but would hold a gate that kernels share.
-        if k.sources is None or (self.target.platform == "cuda" and not (least or k.is_gated)):
+        # Only gathered rows need chunks. XLA's GPU back end fuses a gather into its reader, but it
+        # would store a winner mask that several kernels read.
+        if k.sources is None or (self.ctx.platform == "cuda" and not (least or k.has_winner_mask)):
             length, steps = edges, 1
         elif is_symbolic(edges, width, least):
             steps = tuning.SYMBOLIC_CHUNKS
             length = jax.core.min_dim(-(-edges // steps), edges)
         else:
-            budget = tuning.CPU_CHUNK if self.target.on_cpu else tuning.ACCELERATOR_CHUNK
+            budget = tuning.CPU_CHUNK if self.ctx.on_cpu else tuning.ACCELERATOR_CHUNK
             length = max(budget // max(width, 1), least // self.shards, 1)
             steps = -(-edges // length)
         if steps <= 1:
@@ -70,7 +73,7 @@ class Edges:
             start = jnp.minimum(due, jnp.asarray(edges - length, np.int32))
             arrays = {name: a for name, a in k.operands().items() if name in self._per_edge}
             cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length, k.axis), arrays)
-            chunk, place = k.replace(**cut), start + positions(cut["ids"])
+            chunk, place = k.rearranged(**cut), start + positions(cut["ids"])
             return step(state, masked(chunk, place >= due), place), None
 
         return lax.scan(next_chunk, state, jnp.arange(steps, dtype=np.int32))[0]
@@ -78,7 +81,7 @@ class Edges:
     def map(self, like: jax.ShapeDtypeStruct, rows: Rows) -> jax.Array:
         """Returns `rows` for every edge, and 0 for padding."""
 
-        def step(out: jax.Array, chunk: Contract, place: jax.Array) -> jax.Array:
+        def step(out: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
             new = rows(chunk, self.numbers(place)).astype(like.dtype).view(out.dtype)
             real = expand(in_range(chunk.ids, chunk.segments), out.ndim)
             if place.shape[-1] == self.count:
@@ -106,30 +109,31 @@ class Edges:
         return array.reshape(*batch, self.shards, self.count, *features)
 
 
-def masked(k: Contract, is_due: jax.Array | bool = True) -> Contract:
-    """Sets the index that says where each edge's result goes to -1 where it takes no part."""
-    return k.replace(**{onto(k): jnp.where(k.real() & is_due, getattr(k, onto(k)), -1)})
+def masked(k: EdgeContraction, is_due: jax.Array | bool = True) -> EdgeContraction:
+    """Sets the index that `onto` names to -1 for padding, and for edges that are not due."""
+    return k.rearranged(**{onto(k): jnp.where(k.real() & is_due, getattr(k, onto(k)), -1)})
 
 
-def onto(k: Contract) -> Literal["ids", "sources"]:
+def onto(k: EdgeContraction) -> Literal["ids", "sources"]:
+    """The index that says to which row of the result an edge goes."""
     return "sources" if k.onto_table and k.output == "x" else "ids"
 
 
-def terms(k: Contract, numbers: jax.Array) -> jax.Array:
-    """For each edge, the product of the factors that are present, through the gate."""
+def terms(k: EdgeContraction, numbers: jax.Array) -> jax.Array:
+    """For each edge, the product of the factors that are present, times the winner mask."""
     product = _product(k, k.x, k.y, k.weights)
-    return jnp.where(gate(k, numbers), product, 0) if k.is_gated else product
+    return jnp.where(winner_mask(k, numbers), product, 0) if k.has_winner_mask else product
 
 
-def gate(k: Contract, numbers: jax.Array) -> jax.Array:
-    if k.gate_edge is not None:
-        return take(k.gate_edge, k.ids) == expand(numbers, k.gate_edge.ndim)
-    key = _product(k, k.gate_x, None, k.gate_weights)
-    return (key == _product(k, None, k.gate_best, None)) | (key != key)
+def winner_mask(k: EdgeContraction, numbers: jax.Array) -> jax.Array:
+    if k.winner_edge is not None:
+        return take(k.winner_edge, k.ids) == expand(numbers, k.winner_edge.ndim)
+    key = _product(k, k.winner_x, None, k.winner_weights)
+    return (key == _product(k, None, k.winner_value, None)) | (key != key)
 
 
 def _product(
-    k: Contract, x: jax.Array | None, y: jax.Array | None, weights: jax.Array | None
+    k: EdgeContraction, x: jax.Array | None, y: jax.Array | None, weights: jax.Array | None
 ) -> jax.Array:
     pairs = ((x, k.sources), (y, k.ids), (weights, None))
     rows = [a if index is None else take(a, index) for a, index in pairs if a is not None]

@@ -6,18 +6,22 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import MAX_ROWS, identity, in_range, is_symbolic
-from jaxops._backends.target import Target
+from jaxops._backends.indexing import positions, scatter, take
 from jaxops._backends.xla import tuning
-from jaxops._backends.xla.indexing import positions, scatter, take
-from jaxops._kernels import Ordering, Rank, Select, Top
+from jaxops._dispatch import Context
+from jaxops._kernels import Ordering, Rank, Results, Select, Top
 
 
-def within_segments(k: Rank | Top | Select, target: Target) -> jax.Array:
+def within_segments(k: Rank | Top | Select, ctx: Context) -> Results:
+    return [_ordered(k, ctx)]
+
+
+def _ordered(k: Rank | Top | Select, ctx: Context) -> jax.Array:
     like = k.results()[0]
     if k.x.size == 0 or like.size == 0:
         return jnp.full(like.shape, -1, np.int32)
     ids = jnp.where(in_range(k.ids, k.segments), k.ids, jnp.asarray(k.segments, np.int32))
-    if isinstance(k, Top) and _suits_rounds(k, target):
+    if isinstance(k, Top) and _suits_rounds(k, ctx):
         return _in_rounds(k, ids)
 
     features = range(k.axis + 1, k.x.ndim)
@@ -60,13 +64,13 @@ def _put_back(values: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
     return lax.scatter(jnp.zeros_like(rows), rows[..., None], values, numbers, unique_indices=True)
 
 
-def _suits_rounds(k: Top, target: Target) -> bool:
+def _suits_rounds(k: Top, ctx: Context) -> bool:
     few = not is_symbolic(k.count) and k.count <= tuning.MOST_ROUNDS
-    return few and (target.on_cpu or target.devices > 1)
+    return few and (ctx.on_cpu or ctx.devices > 1)
 
 
 def _in_rounds(k: Top, ids: jax.Array) -> jax.Array:
-    """Takes each segment's first row that is left, `count` times. Sharded rows stay put."""
+    """Finds each segment's best remaining row, `count` times. Unlike a sort, it gathers no rows."""
     keys, shape = _keys(k), k.table_shape(k.segments, k.x)
     numbers = lax.broadcasted_iota(np.int32, keys.shape, k.axis)
 

@@ -1,4 +1,4 @@
-"""Sorts and scans, which need no floating-point scatter and so have no race to order them."""
+"""Segmented scans after a sort. With no floating-point scatter, they are deterministic on a GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +6,13 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import MAX_ROWS, Combiner, expand, identity, in_range, is_symbolic
-from jaxops._backends.target import Target
-from jaxops._backends.xla.indexing import PAIR, positions, scatter, take
+from jaxops._backends.indexing import PAIR, positions, scatter, take
 from jaxops._backends.xla.tuning import DENSE_BLOCK
+from jaxops._dispatch import Context
 
 
 def running(
-    op: Combiner, index: jax.Array, size: int, rows: jax.Array, target: Target
+    op: Combiner, index: jax.Array, size: int, rows: jax.Array, ctx: Context
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The sorted index with padding last, where each entry stood, and the running `op` of rows."""
     pair = jnp.where(in_range(index, size), index, jnp.asarray(size, np.int32)), positions(index)
@@ -20,7 +20,7 @@ def running(
     def sort() -> tuple[jax.Array, ...]:
         return tuple(lax.sort(pair, num_keys=1))
 
-    if target.on_cpu:  # where a sort is slow, and a branch makes nobody wait
+    if ctx.on_cpu:  # where `lax.sort` is slow, and `lax.cond` needs no host sync
         index, order = lax.cond(jnp.all(take(pair[0], pair[1] - 1) <= pair[0]), lambda: pair, sort)
     else:
         index, order = sort()
@@ -35,10 +35,10 @@ def running(
 
 
 def combine_in_order(
-    op: Combiner, index: jax.Array, size: int, rows: jax.Array, target: Target
+    op: Combiner, index: jax.Array, size: int, rows: jax.Array, ctx: Context
 ) -> jax.Array:
     """A table of `size` rows for each batch entry, read off the end of each run."""
-    index, _, scanned = running(op, index, size, rows, target)
+    index, _, scanned = running(op, index, size, rows, ctx)
     last = scatter(
         "max", jnp.full((*index.shape[:-1], size), -1, np.int32), index, positions(index)
     )

@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import is_symbolic
+from jaxops._backends.indexing import in_blocks, positions, scatter, take
 from jaxops._backends.xla import tuning
-from jaxops._backends.xla.indexing import in_blocks, positions, scatter, take
 
 
 class Spares(Protocol):

@@ -1,0 +1,126 @@
+"""The XLA rule of each kernel."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import _kernels as kernels
+from jaxops._arrays import MAX_ROWS, expand, identity
+from jaxops._backends import compositions, sparse
+from jaxops._backends.indexing import positions, scatter, take
+from jaxops._backends.xla import check, matmul, order
+from jaxops._backends.xla.combining import accumulate
+from jaxops._backends.xla.edges import Edges, terms, winner_mask
+from jaxops._backends.xla.runs import running
+from jaxops._dispatch import Backend, Context
+from jaxops._kernels import EdgeContraction, Extremum, Results
+
+XLA = Backend("xla")
+_on_used_rows = sparse.on_used_rows(sparse.xla_converts)
+
+XLA.register(kernels.Check)(check.check)
+XLA.register(kernels.Rank, kernels.Top, kernels.Select)(order.within_segments)
+XLA.register(kernels.Matmul)(_on_used_rows(functools.partial(matmul.matmul, backend=XLA)))
+XLA.register(kernels.Mean)(compositions.rule(compositions.mean, XLA))
+XLA.register(kernels.Variance)(compositions.rule(compositions.variance, XLA))
+
+
+@XLA.register(kernels.Softmax, kernels.SoftmaxJacobian)
+def _softmax(k: kernels.Softmax | kernels.SoftmaxJacobian, ctx: Context) -> Results:
+    is_value = isinstance(k, kernels.Softmax)
+    rule = compositions.rule(
+        compositions.softmax if is_value else compositions.softmax_jacobian, XLA
+    )
+    # Scores are narrow rows. On a GPU their atomic operations queue, which costs more than the
+    # second read of a dense reduction.
+    return rule(k, ctx.replace(prefers_dense=True))
+
+
+@XLA.register(EdgeContraction)
+@_on_used_rows
+def _contraction(k: EdgeContraction, ctx: Context) -> Results:
+    like, edges = k.results()[0], Edges(k, ctx)
+    if k.onto_table:
+        return [accumulate("sum", like.update(dtype=k.wide), edges, terms).astype(k.dtype)]
+    if k.output == "x":
+        return [edges.map(like, terms)]
+    summed = tuple(range(len(k.shape) + 1, k.axis + 2 + len(k.features)))
+    return [edges.map(like, lambda *chunk: jax.lax.reduce_sum(terms(*chunk), summed))]
+
+
+@XLA.register(kernels.Count)
+def _count(k: kernels.Count, ctx: Context) -> Results:
+    edges = Edges(k.terms(), ctx)
+    return [accumulate("sum", k.results()[0], edges, lambda chunk, _: jnp.ones_like(chunk.ids))]
+
+
+@XLA.register(kernels.Product)
+def _product(k: kernels.Product, ctx: Context) -> Results:
+    return [accumulate("prod", k.results()[0], Edges(kernels.total(k, k.x), ctx), terms)]
+
+
+@XLA.register(Extremum)
+@_on_used_rows
+def _extremum(k: Extremum, ctx: Context) -> Results:
+    best = _best(k, Edges(k.terms(), ctx)).astype(k.dtype)
+    return [best, _winners(k, Edges(k.winning_terms(best), ctx))] if k.with_winners else [best]
+
+
+def _best(k: Extremum, edges: Edges) -> jax.Array:
+    ctx, like = edges.ctx, k.results()[0].update(dtype=edges.whole.wide)
+    # Keys also mark the empty segments, which saves counting. But XLA's CPU back end would store
+    # them all, where other platforms compute them inside the scatter.
+    needs_keys = ctx.devices > 1 or ctx.deterministic or (k.fills and not ctx.on_cpu)
+    if needs_keys and jnp.issubdtype(like.dtype, jnp.floating):
+        return _extremum_by_keys(k, like, edges)
+    best = accumulate(k.op, like, edges, terms)
+    return compositions.filled(k, best, functools.partial(XLA.compute, ctx=ctx))
+
+
+def _winners(k: Extremum, edges: Edges) -> jax.Array:
+    like = k.results()[1]
+    if k.ties == "split":
+        return accumulate("sum", like, edges, lambda *chunk: winner_mask(*chunk).astype(np.int32))
+
+    def winners(chunk: EdgeContraction, numbers: jax.Array) -> jax.Array:
+        return jnp.where(winner_mask(chunk, numbers), expand(numbers, like.ndim + 1), MAX_ROWS)
+
+    first = accumulate("min", like, edges, winners)
+    return jnp.where(first == MAX_ROWS, -1, first)
+
+
+def _extremum_by_keys(k: Extremum, like: jax.ShapeDtypeStruct, edges: Edges) -> jax.Array:
+    """A max over integers that are ordered as the floats are, with NaN on top.
+
+    It gives the same bits in any order, and keeps the NaN that a collective of floats would drop.
+    No value has the lowest keys, so an untouched one marks an empty segment.
+    """
+    wide, integer = like.dtype, np.dtype(f"int{8 * like.dtype.itemsize}")
+    lowest, highest = identity("max", integer), identity("min", integer)
+
+    def signed(values: jax.Array) -> jax.Array:
+        return values if k.op == "max" else -values
+
+    def reorder(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ highest, bits)
+
+    def keys(chunk: EdgeContraction, numbers: jax.Array) -> jax.Array:
+        values = signed(terms(chunk, numbers))
+        return jnp.where(jnp.isnan(values), highest, reorder(values.view(integer)))
+
+    best = accumulate("max", like.update(dtype=integer), edges, keys)
+    # With `best == lowest`, XLA would share that constant with the scatter's initial table, and
+    # so keep a second table.
+    return jnp.where(best <= lowest + 1, k.fill.to(wide), signed(reorder(best).view(wide)))
+
+
+@XLA.register(kernels.Cumsum)
+def _cumsum(k: kernels.Cumsum, ctx: Context) -> Results:
+    def in_order(array: jax.Array) -> jax.Array:
+        return jnp.flip(array, k.axis) if k.reverse else array
+
+    _, moved, sums = running("sum", in_order(k.ids), k.segments, in_order(k.x), ctx)
+    sums = in_order(take(sums, scatter("max", jnp.zeros_like(moved), moved, positions(moved))))
+    return [jnp.where(k.real(sums.ndim), sums, 0)]

@@ -1,0 +1,13 @@
+"""Takes a kernel call to the back end that computes it."""
+
+from jaxops._dispatch.context import Context, Sharding, in_plain_jax, plain_jax
+from jaxops._dispatch.registry import Backend, available_implementations
+
+__all__ = [
+    "Backend",
+    "Context",
+    "Sharding",
+    "available_implementations",
+    "in_plain_jax",
+    "plain_jax",
+]

@@ -1,0 +1,118 @@
+"""`Variance`: how far each segment's rows lie from their mean."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._arrays import accumulator, expand, where
+from jaxops._kernels.contraction import broadcast, total
+from jaxops._kernels.kernel import Fill, Kernel, Linearised, Run, Tangents, parameter, signature
+from jaxops._kernels.mean import Mean
+
+
+@signature
+class Variance(Kernel):
+    """Each segment's squared deviations over its rows less `ddof`, or 0 if none are left.
+
+    `root` takes the square root, which is right even where the variance leaves the dtype's range.
+
+    `with_mean` adds three results: `centre`, the float nearest the mean; `rest`, the mean less
+    `centre`; and the number of rows. Subtracting the two parts in turn loses no digits to a large
+    common offset, and equal rows deviate by exactly 0. An empty segment gives zeros.
+    """
+
+    x: jax.Array  # (rows, *features), floating-point
+    ddof: int = parameter(default=0)
+    root: bool = parameter(default=False)
+    with_mean: bool = parameter(default=False)
+
+    def invalid_reason(self) -> str | None:
+        real = jnp.issubdtype(self.x.dtype, jnp.floating)
+        return None if real else f"x must be floating-point, not {self.x.dtype}"
+
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        shape = self.table_shape(self.segments, self.x)
+        table = jax.ShapeDtypeStruct(shape, accumulator(self.x.dtype))
+        counts = jax.ShapeDtypeStruct(shape[: self.axis + 1], np.int32)
+        return [table, table, table, counts] if self.with_mean else [table]
+
+    def minus(self, run: Run, *tables: jax.Array) -> jax.Array:
+        """The rows minus their segments' entries of each table in turn, and 0 for padding."""
+        rows = self.x.astype(accumulator(self.x.dtype))
+        for table in tables:
+            rows -= run(broadcast(self, table, fusible=True))[0]
+        return where(self.real(rows.ndim), rows, 0)
+
+    def mean(self, run: Run, rows: jax.Array) -> jax.Array:
+        dtype = accumulator(rows.dtype)
+        return run(Mean.on(self, x=rows, dtype=dtype, fill=Fill.of(0, dtype)))[0]
+
+    def centred(self, run: Run) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The rows minus their means, then as constants the standard deviations and the counts."""
+        std, centre, rest, counts = run(self.replace(root=True, with_mean=True))
+        return _deviations(run, self, centre, rest), jax.lax.stop_gradient(std), counts
+
+    def jvp(self, run: Run, tangents: Tangents) -> Linearised:
+        """With d = x - mean, dvar = 2 sum(d * (dx - dmean)) / (rows - ddof).
+
+        Since sum(d) = 0, dmean drops out. For the root, dstd = dvar / (2 std), or 0 where std is.
+        """
+        value, centre, rest, counts = results = run(self.replace(with_mean=True))
+        freedom = expand((counts - np.int32(self.ddof)).astype(value.dtype), value.ndim)
+        deviations = _deviations(run, self, centre, rest)
+        if self.root:
+            tangent = _inner(run, self, deviations, tangents["x"], value) / freedom.clip(1)
+        else:
+            tangent = _inner(run, self, deviations, tangents["x"], freedom / 2)
+        return results[: len(self.results())], tangent
+
+
+def unit_for(size: jax.Array) -> jax.Array:
+    """What to divide numbers of this size by, so that their squares stay in range: mostly 1."""
+    bound = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
+    is_extreme = (size > bound) | ((size > 0) & (size < 1 / bound))
+    # XLA may divide by multiplying with the reciprocal, which must not be subnormal.
+    return where(is_extreme, size.clip(bound**-3, bound**3), 1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def scaled_variance(
+    run: Run, k: Variance, centred: tuple[jax.Array, ...], unit: jax.Array
+) -> jax.Array:
+    """The variance over the constant `unit**2`, given `k.centred(run)`.
+
+    Its own rule keeps it smooth at a variance of 0, where the standard deviation is not.
+    """
+    return jnp.square(centred[1] / unit)
+
+
+@scaled_variance.defjvp
+def _scaled_variance_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """As in `Variance.jvp`, dvar / unit^2 = 2 sum(d / unit * dx) / unit / rows."""
+    k, (deviations, _, counts), unit = primals
+    half = expand(counts.clip(1).astype(unit.dtype), unit.ndim) / 2
+    tangent = _inner(run, k, deviations, tangents[0].x, unit) / unit / half
+    return scaled_variance(run, *primals), tangent
+
+
+def _inner(run: Run, k: Variance, d: jax.Array, dx: jax.Array, table: jax.Array) -> jax.Array:
+    """Each segment's `sum(d / table * dx)`, or 0 where its entry of `table` is not positive."""
+    # Dividing the rows, and not the sums, leaves one array for the backward pass to keep.
+    (divisor,) = run(broadcast(k, table, fusible=True))
+    slopes = where(divisor <= 0, 0, d / where(divisor <= 0, 1, divisor))
+    return run(total(k, slopes * dx.astype(slopes.dtype)).replace(fusible=True))[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _deviations(run: Run, k: Variance, centre: jax.Array, rest: jax.Array) -> jax.Array:
+    return k.minus(run, centre, rest)
+
+
+@_deviations.defjvp
+def _deviations_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """`centre` and `rest` carry no tangent, so use d(x - mean) = dx - mean(dx)."""
+    moved = primals[0].replace(x=tangents[0].x)
+    return _deviations(run, *primals), moved.minus(run, moved.mean(run, moved.x))

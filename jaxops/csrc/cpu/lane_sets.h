@@ -1,0 +1,66 @@
+// Comparisons as sets of lanes, and reductions across lanes, for sorter.h.
+#pragma once
+
+#include "vectors.h"
+
+namespace jaxops {
+namespace {
+
+template <class V>
+JAXOPS_INLINE inline V vector_at(const void* from) {
+  return read<V, Lanes<V>::size()>(from);
+}
+
+constexpr auto lower = [](auto a, auto b) JAXOPS_INLINE { return a < b ? a : b; };
+constexpr auto higher = [](auto a, auto b) JAXOPS_INLINE { return a > b ? a : b; };
+
+template <class V, class Pair, int kBy = Lanes<V>::size() / 2>
+JAXOPS_INLINE inline Lane<V> fold(V v, Pair pair) {
+  if constexpr (kBy == 0) return v[0];
+  else return fold<V, Pair, kBy / 2>(pair(v, rotate<kBy>(v)), pair);
+}
+
+// Bit i says whether lane i is set.
+template <class V>
+JAXOPS_INLINE inline uint64_t bits_of(V mask) {
+#if defined(__AVX2__)
+  if constexpr (sizeof mask[0] == 4) return _mm256_movemask_ps((__m256)mask);
+  else return _mm256_movemask_pd((__m256d)mask);
+#else
+  return sum_lanes(mask & build<V>([](int i) JAXOPS_INLINE { return 1 << i; }));
+#endif
+}
+
+// Visits each index of [begin, end) whose lane `test` sets, with one mispredicted branch for 64.
+template <int kStep, class Test, class Visit>
+JAXOPS_INLINE inline void for_each_set(int64_t begin, int64_t end, Test test, Visit visit) {
+  for (; begin < end; begin += 64) {
+    uint64_t bits = 0;
+    if (end - begin >= 64) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 64; i += kStep) bits |= bits_of(test(begin + i)) << i;
+    } else {
+      for (int i = 0; i < end - begin; i += kStep) bits |= bits_of(test(begin + i)) << i;
+      bits &= (uint64_t{1} << (end - begin)) - 1;
+    }
+    for (; bits; bits &= bits - 1) visit(begin + __builtin_ctzll(bits));
+  }
+}
+
+#if defined(__AVX2__)
+// For each set of 8 lanes, the numbers of its lanes as bytes: the permutation that packs them.
+struct Packings {
+  constexpr Packings() {
+    for (int set = 0; set < 256; ++set) {
+      for (int lane = 7; lane >= 0; --lane) {
+        if (set >> lane & 1) lanes[set] = lanes[set] << 8 | lane;
+      }
+    }
+  }
+  uint64_t lanes[256] = {};
+};
+constexpr Packings kPackings;
+#endif
+
+}  // namespace
+}  // namespace jaxops

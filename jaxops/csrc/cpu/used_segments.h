@@ -1,0 +1,28 @@
+// Spares a call with a result for each row a table for segments that have no rows.
+#pragma once
+
+#include "tasks.h"
+
+namespace jaxops {
+
+// The ids as they are or, where segments outnumber rows, those that occur numbered from 0 in order.
+struct UsedSegments {
+  UsedSegments(Scratch& scratch, const Array& given, int64_t segments)
+      : ids(given.as<int32_t>()), count(segments) {
+    if (segments <= 2 * given.rows) return;
+    int32_t *found = scratch.take<int32_t>(given.rows), *ranks = scratch.take<int32_t>(given.rows);
+    auto is_segment = [&](int32_t id) { return id >= 0 && id < segments; };
+    int32_t* end = std::copy_if(ids, ids + given.rows, found, is_segment);
+    std::sort(found, end);
+    end = std::unique(found, end);
+    std::transform(ids, ids + given.rows, ranks, [&](int32_t id) {
+      return is_segment(id) ? std::lower_bound(found, end, id) - found : -1;
+    });
+    ids = ranks, count = end - found;
+  }
+
+  const int32_t* ids;
+  int64_t count;
+};
+
+}  // namespace jaxops

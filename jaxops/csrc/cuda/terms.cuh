@@ -1,0 +1,130 @@
+// A kernel's parameter, and the terms that an edge gives: its factors' product, times its winner
+// mask.
+
+// Every field takes 8 bytes. `argument_names` in variants.py reads their names from here.
+struct Arguments {
+  const int* ids;
+  const int* sources;  // null: an edge reads the row of its own number
+  const int* numbers;  // where each edge stood before a sort; null: where it stands
+  const X* x;
+  const Y* y;
+  const Weights* weights;
+  const WinnerX* winner_x;
+  const WinnerWeights* winner_weights;
+  const WinnerValue* winner_value;
+  const WinnerEdge* winner_edge;
+  Total* out;
+  int* carry_ids;
+  Total* carry;
+  double* hubs;  // see hubs.cuh; null: there are none
+  int64 edges, nodes, segments, width;
+  int64 heads;         // weights per edge, each for width / heads columns
+  int64 lane_bits;     // a group has 2^lane_bits lanes
+  int64 strips;        // blocks side by side across a row
+  int64 copies;        // of the table, in out
+  int64 onto_sources;  // whether the table has a row per node, and not per segment
+  int64 negated;       // whether keys are those of minus the product
+  int64 samples;       // rows of hubs
+  int64 settles;       // which of its two steps hubs.cuh takes
+};
+
+// For each row of `out`, 1 + the number of its row of `hubs`, or 0. They lie behind those rows.
+JAXOPS_INLINE unsigned* marks(const Arguments& a) {
+  return reinterpret_cast<unsigned*>(a.hubs + a.samples * a.width);
+}
+
+// One lane's columns of a row.
+template <class T> struct alignas(kVector < 4 ? 4 * kVector : 16) Columns {
+  T at[kVector];
+};
+using Floats = Columns<float>;
+
+// Its indices are always safe to read at: one that was out of range has become 0.
+struct Edge {
+  int number, id, source;
+  bool real;
+};
+
+JAXOPS_INLINE Edge checked_edge(const Arguments& a, int number, int id, int source) {
+  const bool has_id = unsigned(id) < unsigned(a.segments);
+  const bool has_source = unsigned(source) < unsigned(a.nodes);
+  return {number, has_id ? id : 0, has_source ? source : 0, has_id && has_source};
+}
+
+struct Place {
+  int64 column, head;
+};
+
+// Multiplies `into` by the values from `table[offset]` on, or all of it by one if `kOne`.
+template <bool kOne = false, class T>
+JAXOPS_INLINE void multiply(Floats& into, const T* table, int64 offset) {
+  if constexpr (kGiven<T>) {
+    const auto packed = load<(kOne ? 1 : kVector)>(table + offset);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) into.at[k] *= widen<T>(packed.bits(kOne ? 0 : k));
+  }
+}
+
+template <class A, class B, class C>
+JAXOPS_INLINE Floats product(const Arguments& a, Edge edge, Place place, const A* x, const B* y,
+                             const C* weights) {
+  Floats out;
+#pragma unroll
+  for (int k = 0; k < kVector; ++k) out.at[k] = 1;
+  multiply(out, x, edge.source * a.width + place.column);
+  multiply(out, y, edge.id * a.width + place.column);
+  multiply<!kWeightPerColumn>(out, weights, edge.number * a.heads + place.head);
+  return out;
+}
+
+// A bit for each of the lane's columns, set where the edge won the max or min.
+JAXOPS_INLINE unsigned winner_mask(const Arguments& a, Edge edge, Place place) {
+  constexpr const absent* none = nullptr;
+  unsigned open = 0;
+  if constexpr (kGiven<WinnerEdge>) {
+    const auto winners = load<kVector>(a.winner_edge + edge.id * a.width + place.column);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) open |= unsigned(int(winners.bits(k)) == edge.number) << k;
+  } else if constexpr (kGiven<WinnerValue>) {
+    const Floats own = product(a, edge, place, a.winner_x, none, a.winner_weights);
+    const Floats best = product(a, edge, place, none, a.winner_value, none);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) {
+      open |= unsigned(own.at[k] == best.at[k] || own.at[k] != own.at[k]) << k;
+    }
+  } else {
+    open = ~0u;
+  }
+  return open;
+}
+
+// No value has the key 0, which therefore marks an empty segment.
+JAXOPS_INLINE unsigned key_of(float value, bool negated) {
+  const unsigned bits = __float_as_uint(value) ^ (negated ? kSignBit : 0);
+  return value != value ? ~0u : bits & kSignBit ? ~bits : bits | kSignBit;
+}
+
+JAXOPS_INLINE Total term_of(const Arguments& a, float value, int number) {
+  if constexpr (kTerm == Term::product) return Total(value);
+  else if constexpr (kTerm == Term::key) return Total(key_of(value, a.negated));
+  else if constexpr (kTerm == Term::number) return Total(~unsigned(number));
+  else return Total(1);
+}
+
+// The terms of an edge. Those of one that is not real mean nothing.
+JAXOPS_INLINE Columns<Total> terms(const Arguments& a, Edge edge, Place place) {
+  Columns<Total> out;
+  if constexpr (kTerm == Term::carried) {
+    const auto packed = load<kVector>(a.x + edge.source * a.width + place.column);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) out.at[k] = Total(packed.bits(k));
+  } else {
+    const Floats values = product(a, edge, place, a.x, a.y, a.weights);
+    const unsigned open = winner_mask(a, edge, place);
+#pragma unroll
+    for (int k = 0; k < kVector; ++k) {
+      out.at[k] = open >> k & 1 ? term_of(a, values.at[k], edge.number) : Total(0);
+    }
+  }
+  return out;
+}
