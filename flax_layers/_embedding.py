@@ -82,8 +82,8 @@ def embedding_bag(
     is_stray = sources >= len(table)
     if layer.padding_idx is not None:
         sources = jnp.where(sources == layer.padding_idx, -1, sources)
-    # A narrower dtype is applied to the bags, and a wider one through the weights, to the rows that
-    # are read. Neither copies the whole table.
+    # Converting the table to `dtype` would copy all of it. For a narrower dtype, convert the bags.
+    # For a wider one, give the weights that dtype, so that the op widens the rows that it reads.
     dtype = np.dtype(table.dtype if layer.dtype is None else layer.dtype)
     if (wider := common_dtype(table, dtype)) != table.dtype:
         weights = jnp.ones_like(sources, bool) if weights is None else jnp.asarray(weights)

@@ -82,7 +82,8 @@ def segment_reduce(
     if (working := working_dtype(rows.dtype)) == rows.dtype:
         results = [apply(name, rows) for name in layer.reduce]
     else:
-        # The gradients may cancel, so they meet in float32. XLA drops the exact round trip.
+        # The reductions' gradients may cancel, so add them in float32, by branching from a float32
+        # copy. XLA removes the conversion there and back from the forward pass.
         wide = jnp.asarray(rows, working)
         results = [apply(name, wide.astype(rows.dtype)) for name in layer.reduce]
     dtype = common_dtype(*results)

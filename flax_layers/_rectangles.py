@@ -71,5 +71,6 @@ def _first_maximum(rows: jax.Array, real: jax.Array) -> jax.Array:
     def either(preferred: jax.Array, otherwise: jax.Array) -> jax.Array:
         return real & (preferred | (otherwise & ~preferred.any(1, keepdims=True)))
 
-    # Other runtimes' argmax need not see NaN, and padding ties with a real row of -inf.
+    # ONNX's argmax may skip a NaN, so look for one first. If the argmax is padding, which ties with
+    # a real row of -inf, take the first real row.
     return either(either(nan & first(nan), first(keys)), first(real))

@@ -4,7 +4,7 @@ import sys
 import types
 from collections.abc import Mapping
 
-# For each such module, the public names that it no longer defines. Add an entry when one moves.
+# For each such module, the public names that are now defined elsewhere.
 _MOVED = {
     "jaxops._backends.plain": ("plain_jax",),
     "jaxops._backends.table": ("available_implementations",),

@@ -63,9 +63,9 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
         copy(*args, **kwargs)
         return [None if layer.fold is None else layer.fold[...] for layer in layers]
 
-    try:  # A cache that a layer keeps comes out with the axes of every vmap and scan around it.
+    try:  # A cache that is stored in its layer gains the axes of every vmap and scan around it.
         folds = dict(enumerate(jax.eval_shape(functools.partial(call, keep), state, shapes)))
-    except (TypeError, ValueError):  # But nothing may be added to a loop's carry, or in a cond.
+    except (TypeError, ValueError):  # A loop's carry and a cond refuse a new variable.
         jax.eval_shape(functools.partial(call, report), state, shapes)
         folds = reported
     if repeated:

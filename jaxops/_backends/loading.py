@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import jax
 
-# XLA drops old FFI versions in time, and a handler that it refuses while starting stops all of JAX.
-# So beyond the newest version known to take ours, they are registered only after the start.
+# XLA drops old FFI versions in time. If it refuses a handler that was registered before it started,
+# all of JAX fails. So on a jaxlib with a newer FFI than this, registering waits for the trial call.
 _NEWEST_TESTED = (0, 6)
 
 

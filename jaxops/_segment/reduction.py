@@ -135,7 +135,8 @@ def _reduce(
 def _weighted_mean(ctx: Context, terms: EdgeContraction) -> tuple[jax.Array, jax.Array]:
     """Returns the quotients, and where their weights do not total 0."""
     assert terms.weights is not None
-    # The weights' two gradients nearly cancel, so they must meet before they are rounded.
+    # The weights' gradients through the sum and through the total nearly cancel, so they are added
+    # in float32.
     weights = terms.weights.astype(terms.wide)
     ids = where(terms.real(), terms.ids, -1)
     groups = Grouping(ids=ids, segments=terms.segments, order=terms.order)

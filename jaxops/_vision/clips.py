@@ -62,7 +62,7 @@ def _read_ids(op: str, segment_ids: Any, shape: tuple[int, ...], layout: Layout)
             f"Pass one id for each frame: shape {shape}, that of {axes}."
         )
     if isinstance(ids, np.ndarray) and ids.dtype.itemsize == 8:
-        # JAX would cut them to 32 bits, and hashes or timestamps could then meet or turn negative.
+        # JAX would cut them to 32 bits, where hashes or timestamps could collide or turn negative.
         ranks = np.unique(ids, return_inverse=True)[1].reshape(shape)
         return np.where(ids < 0, -1, ranks).astype(np.int32)
     return ids

@@ -39,9 +39,9 @@ def _forward(move: Exchange, flags: Flags, arrays: Pair) -> Pair:
 def _backward(move: Exchange, flags: Flags, cotangents: Pair) -> Pair:
     out, kept = cotangents
     delayed, rest = _split(out, kept.shape[move.channel], move.channel)
-    # Pallas takes no linear solve, and a linear solve no reduced type.
-    opaque = move.target is not Target.PALLAS and not jax.typeof(out).sharding.spec.reduced
-    if flags.active is not None and opaque:
+    # `with_transpose` uses `custom_linear_solve`, which fails in Pallas and on `reduced` shardings.
+    can_pair = move.target is not Target.PALLAS and not jax.typeof(out).sharding.spec.reduced
+    if flags.active is not None and can_pair:
         cache, head = _rewound_exactly(move, flags, delayed, kept)
     else:
         cache, head = _rewound(move, flags, delayed, kept, lax.add)
@@ -78,7 +78,11 @@ def _rewound(
 
 
 def _rewound_exactly(move: Exchange, flags: Flags, delayed: jax.Array, kept: jax.Array) -> Pair:
-    """An idle stream's cache is read twice. Adding a zero for that would change some bits."""
+    """`_rewound`, but bit for bit.
+
+    An idle stream's cache is both shifted in and kept, so its two cotangents are added. Adding a 0
+    would turn -0.0 into 0.0, so `add` skips it. That is not linear to JAX, hence `with_transpose`.
+    """
     axis = move.channel if move.time is None else move.time
 
     def add(extra: jax.Array, x: jax.Array) -> jax.Array:
@@ -100,11 +104,11 @@ def _cleared(fold: jax.Array, reset: jax.Array | None) -> jax.Array:
 
 
 def _sliced(x: jax.Array, at: int, axis: int) -> Pair:
-    """`sparsify` has a rule for slices, and none for a split."""
+    """Cuts with two slices, since `sparsify` has no rule for `lax.split`."""
     return lax.slice_in_dim(x, 0, at, axis=axis), lax.slice_in_dim(x, at, None, axis=axis)
 
 
 def _split(x: jax.Array, at: int, axis: int) -> Pair:
-    """A split transposes to a concatenation, where two slices would transpose to a sum."""
+    """Cuts with `lax.split`. Two slices would transpose to a sum, which turns -0.0 into 0.0."""
     first, second = lax.split(x, (at, x.shape[axis] - at), axis)
     return first, second

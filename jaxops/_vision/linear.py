@@ -18,15 +18,15 @@ def linear_op(
     body: Callable[[Static, Mask, Arrays], Arrays],
     transposed: Callable[[Static, Mask, Arrays], Arrays],
 ) -> Callable[[Static, Mask, Arrays], Arrays]:
-    """Returns `body` with `transposed` as its `custom_vjp`, in every mode and order.
+    """Returns the linear map `body`, y = A x, with `transposed`, A^T g, as its `custom_vjp`.
 
     Both take a hashable description, a mask, and arrays of one dtype. Each returns arrays of the
     types that the other is given.
 
     A bare `custom_vjp` refuses `jvp` and `linear_transpose`, so a `custom_jvp` stands over it and
-    transposes the pullback. Tools that read a jaxpr see `body` inside that `custom_jvp`, which
-    Pallas takes only without `symbolic_zeros`. A gradient is `transposed`, transposed twice: for it
-    to keep every bit, `transposed` must use no element twice, or go through `with_transpose`.
+    transposes the pullback: dy = (A^T)^T dx. It does not use `symbolic_zeros`, which Pallas
+    refuses. Reverse mode transposes that once more. For the gradient to keep every bit,
+    `transposed` must therefore use no element twice, or go through `with_transpose`.
     """
     op = jax.custom_jvp(body, nondiff_argnums=(0,))
     reverse = jax.custom_vjp(body, nondiff_argnums=(0,))
@@ -58,8 +58,8 @@ def with_transpose(
 ) -> jax.Array:
     """Returns `apply(x)`, which JAX transposes by calling `transposed` instead of looking inside.
 
-    This is `linear_call`, but that has no rule for `vmap`. A linear solve runs `solve`, transposes
-    to `transpose_solve`, and never evaluates a `matvec` that closes over nothing.
+    JAX's `linear_call` is meant for this, but has no `vmap` rule. `custom_linear_solve` serves
+    instead: it runs `solve`, transposes to `transpose_solve`, and never calls this `matvec`.
     """
     return lax.custom_linear_solve(
         lambda v: v, x, solve=lambda _, v: apply(v), transpose_solve=lambda _, v: transposed(v)

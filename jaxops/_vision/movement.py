@@ -50,15 +50,17 @@ def transpose(x: jax.Array, order: Sequence[int], moved: int, target: Target) ->
 
 
 def _forward(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
-    # Converters read this, so it is bare wherever `linear_transpose` can get through it.
+    # Converters do not know `with_transpose`. So use it only where `linear_transpose` could not get
+    # through the move itself: for a bitcast, and for `auto_axes`.
     if _nans_would_change(move.target, x) or _is_sharded(ids, x):
         return _paired(move, ids, x)
     return _moved(move, ids, x)
 
 
 def _backward(move: Move, ids: Ids, cotangent: jax.Array) -> jax.Array:
-    # Transposed, a gather is a scatter, a select is a sum that loses the sign of zero, and a pad
-    # sends more frames between devices. Pallas's forms have none of these.
+    # `linear_op` transposes this twice. Left to JAX, that turns a gather into a slow scatter, a
+    # select into a sum that loses the sign of zero, and a pad into one that sends more frames
+    # between devices. Pallas cannot lower `with_transpose`, and its forms have none of those.
     if move.target is not Target.PALLAS:
         return _paired(move.opposite(), ids, cotangent)
     return _forward(move.opposite(), ids, cotangent)
@@ -68,19 +70,20 @@ _op = linear_op(_forward, _backward)
 
 
 def _paired(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
-    if jax.typeof(x).sharding.spec.reduced:  # a linear solve refuses such a type
+    """The move, with the opposite move as its transpose."""
+    if jax.typeof(x).sharding.spec.reduced:  # which `custom_linear_solve` refuses
         return _moved(move, ids, x)
     return with_transpose(
         functools.partial(_moved, move, ids), functools.partial(_moved, move.opposite(), ids), x
     )
 
 
-# Its own `jit` keeps a gather's indices out of what the backward pass saves.
+# Without a `jit` of its own, a gather's constant indices would be saved for the backward pass.
 @functools.partial(jax.jit, static_argnums=0)
 def _moved(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
     apply = functools.partial(_on_bits, move)
     if _is_sharded(ids, x):
-        # Explicit sharding refuses to split or slice a sharded axis; the compiler can.
+        # An explicit mesh refuses to reshape or slice a sharded axis, which XLA's partitioner can.
         mesh = jax.typeof(x if _is_sharded(x) else ids).sharding.mesh
         sharding = jax.NamedSharding(mesh, jax.typeof(x).sharding.spec)
         return jax.sharding.auto_axes(apply, axes=mesh.explicit_axes, out_sharding=sharding)(x, ids)

@@ -121,7 +121,7 @@ class _Pixels:
 
         split = reshape(x, [sizes[part] for part in old], old)
         order = [old.index(part) for part in new]
-        if self.factor in (2, 4) and not self.enlarges:  # these are fastest bare
+        if self.factor in (2, 4) and not self.enlarges:  # XLA has fast CPU loops for these
             moved = split.transpose(order)
         else:
             moved = transpose(split, order, old.index(_ROW), self.target)

@@ -110,7 +110,7 @@ class _Shift:
         if x.shape[time] != self.frames:  # a lone clip keeps its rank, as TFLite pads only up to 5
             clips, ids = jax.tree.map(self._by_clip, (x, ids))
             time, channel = time + 1, channel + (channel > time)
-        # A CPU concatenates along the innermost axis at half the speed of a copy.
+        # XLA's CPU back end concatenates along the innermost axis at half the speed of a copy.
         innermost = all(size == 1 for size in clips.shape[channel + 1 :])
         selects = self.target is Target.CPU and innermost
         form = self._selected if selects else self._concatenated
@@ -156,10 +156,11 @@ class _Shift:
         return lax.select(jnp.broadcast_to(kept, x.shape), x, jnp.zeros_like(x))
 
     def _delayed(self, x: jax.Array, time: int, delay: int) -> jax.Array:
-        # A pad stores no zeros, and devices exchange one frame for it, where a concatenation sends
-        # them all. Pallas, and jax2onnx with a symbolic shape, need the concatenation.
+        # `lax.pad` stores no zeros, and on a mesh XLA exchanges one frame for it, where for a
+        # concatenation it sends them all. But Pallas cannot pad, nor jax2onnx a symbolic shape.
         if self.target is not Target.PALLAS and not any(map(jax.export.is_symbolic_dim, x.shape)):
-            # Not a negative pad: XLA drops one that has a replicated operand and a sharded result.
+            # Pad and then slice. XLA's partitioner ignores a negative pad that has a replicated
+            # operand and a sharded result.
             before, after = (1, 0) if delay > 0 else (0, 1)
             padding = [(before, after, 0) if i == time else (0, 0, 0) for i in range(x.ndim)]
             padded = lax.pad(x, lax.full_like(x, 0, shape=()), padding)

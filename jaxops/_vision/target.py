@@ -33,7 +33,7 @@ def find_target(x: ArrayLike, axis: int) -> Target:
     if _platform(mesh) != "cpu":
         return Target.ACCELERATOR
     if mesh.empty:
-        # Types do not show what `in_shardings` or a sharding constraint will do.
+        # `in_shardings` or a sharding constraint may still split it, which its type does not show.
         split = jax.device_count("cpu") > 1
     else:
         automatic = any(mesh.shape[name] > 1 for name in mesh.auto_axes)

@@ -10,7 +10,7 @@ from jaxops import __main__ as command
 from . import emulator
 from .emulator import Compiler, Machine
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 UNASKED = """
 import jax, jaxops, numpy as np

@@ -18,7 +18,7 @@ from jaxops._kernels import EdgeContraction, Fill
 from tests.conftest import CUDA
 from tests.segment import reference
 
-pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
 EDGES, NODES, SEGMENTS, FEATURES = 13, 4, 5, (2, 3)
 IDS = np.int32([3, 0, 0, -1, 4, 3, 3, 5, 0, 1, 4, 0, 3])  # segment 2 is empty

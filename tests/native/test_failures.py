@@ -7,7 +7,7 @@ import pytest
 from jaxops._backends import loading
 from jaxops._backends.cpu import library
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 FALLS_BACK = """
 import warnings
@@ -61,7 +61,7 @@ def test_a_failed_allocation_is_a_python_error(native, python):
     assert "jaxops: out of memory" in python("-c", OUT_OF_MEMORY)
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
 def test_so_is_one_inside_a_task(native, python):
     """A sort reserves five times the size of its segment."""

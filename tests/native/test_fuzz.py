@@ -9,7 +9,7 @@ import pytest
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_baseline_loops(native, python):
     assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=336", JAXOPS_BASELINE="1")
 

@@ -10,7 +10,7 @@ from jax.experimental import serialize_executable
 
 import jaxops
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("native")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 
 RUN_STORED = """
 import pickle, sys, jax, jaxops, numpy as np

@@ -13,7 +13,7 @@ import pytest
 import jaxops
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.huge,
     pytest.mark.usefixtures("native"),
     pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and /proc"),
 ]

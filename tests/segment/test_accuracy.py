@@ -11,7 +11,7 @@ import jaxops
 
 from . import reference
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 
 def one_segment(rows):

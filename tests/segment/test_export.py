@@ -39,7 +39,7 @@ def export_ops(names, segments=str(catalogue.SEGMENTS), platforms=PLATFORMS, **o
     return export.export(program, platforms=platforms)(*arguments)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_op_and_gradient_runs_in_a_process_without_jaxops(tmp_path):
     inputs = make_inputs(rows=37)
     calls = [inputs, inputs._replace(x=2 * inputs.x, ids=inputs.ids[::-1])]

@@ -7,7 +7,7 @@ import pytest
 import jaxops
 from tests.cuda import emulator
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 
 def hubs(count, share):
@@ -82,7 +82,7 @@ def test_a_million_rows(implementation):
     check(2**20, SKEWS, implementation)
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_ten_million_rows(implementation):
     check(10_000_000, SKEWS, implementation)
 

@@ -11,7 +11,7 @@ import jaxops
 from . import catalogue
 from .catalogue import make_inputs
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 ROWS, SEGMENTS = 30_011, 503
 NAMES = ("sum", "max", "softmax", "gather_sum", "gather_min")
@@ -77,7 +77,6 @@ def test_narrow_rows(width, pattern, implementation):
     "width, pattern",
     [(3, "skewed"), (80, "sorted with padding"), (80, "unsorted"), (200, "one giant segment")],
 )
-@pytest.mark.thorough
 def test_other_widths(width, pattern, implementation):
     inputs = large_inputs(pattern, width)
     compare(inputs, catalogue.expected(("sum", "max", "gather_sum"), inputs), implementation)
@@ -151,7 +150,6 @@ def test_the_form_for_accelerators(pattern):
 
 
 @pytest.mark.parametrize("pattern", ["skewed", "one giant segment", "sorted with padding"])
-@pytest.mark.thorough
 def test_the_form_for_wide_rows_on_a_gpu(pattern):
     """One scatter, with a spare row for each block's leader."""
     inputs = large_inputs(pattern, 144)
@@ -177,7 +175,6 @@ def check_each_loop(inputs):
 
 @pytest.mark.parametrize("width, dtype", [(1, np.float32), (7, np.float16)])
 @pytest.mark.parametrize("flaw", [None, "padding", "disorder", "no source"])
-@pytest.mark.thorough
 def test_very_short_runs(flaw, width, dtype, native):
     inputs = make_inputs(rows=5_003, segments=2_400, width=width, dtype=dtype)
     ids, sources = np.sort(inputs.ids.clip(3, 2_399)), inputs.sources.clip(0, 2_399)
@@ -192,7 +189,6 @@ def test_very_short_runs(flaw, width, dtype, native):
 @pytest.mark.parametrize(
     "pattern", ["sorted with padding", "one giant segment", "last row out of order"]
 )
-@pytest.mark.thorough
 def test_wide_rows_beyond_the_cache(pattern, native):
     check_each_loop(large_inputs(pattern, 211))
 
@@ -205,7 +201,6 @@ def test_a_false_promise_of_order_does_no_harm(pattern):
     catalogue.check(("sum", "max", "gather_sum"), inputs, **options)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("width", [*range(1, 10), 16, 17, 71])
 def test_unsorted_rows_into_a_table_beyond_the_cache(native, width):
     rng = np.random.default_rng(width)

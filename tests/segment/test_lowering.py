@@ -122,7 +122,7 @@ def test_deterministic_has_no_colliding_float_scatter(names, rows, platform):
 @pytest.mark.parametrize("order", [np.asarray, np.sort], ids=["unsorted", "sorted"])
 @pytest.mark.parametrize("names, rows", [(DISTINCT, 24), (BASIC, 20_011)], ids=["short", "long"])
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_deterministic_values(names, rows, order):
     inputs = make_inputs(rows=rows)
     inputs = inputs._replace(ids=order(inputs.ids))
@@ -132,7 +132,7 @@ def test_deterministic_values(names, rows, order):
 
 @pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_deterministic_gives_the_same_bits_however_scatters_are_ordered(deterministic, monkeypatch):
     """A CPU never races, so this stands in for a GPU by running every scatter backwards."""
     inputs, forwards = make_inputs(rows=2_011), indexing.scatter

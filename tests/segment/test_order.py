@@ -133,7 +133,7 @@ def test_no_places_at_all(backend):
     assert jaxops.segment_quantile(x, ids, q=[], **backend).shape == (0, 2, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_the_median_of_more_rows_than_float32_can_count(native):
     x = np.int32([0, 1, 2]).repeat([2**24 + 1, 1, 2**24 + 1])
     assert jaxops.segment_median(x, np.zeros_like(x)).tolist() == [1]

@@ -36,7 +36,7 @@ def after(producer, name, inputs, evaluate):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_jit_gives_what_eager_calls_give(dtype, backend):
     """An eager op is a program of its own, whose operands are rounded and in memory."""
     rng = np.random.default_rng(list(f"{dtype}{backend}".encode()))

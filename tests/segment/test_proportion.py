@@ -55,7 +55,7 @@ def batched(operands, axes):
     return [a if axis is None else shaped(BATCH, *a.shape, dtype=a.dtype) for a, axis in pairs]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", READERS)
@@ -73,7 +73,7 @@ def test_a_large_table_is_only_read(name, dtype, implementation):
         assert temporaries(with_gradient(mapped), table, *operands) < table.size, axes
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [n for n in catalogue.EVERY_OP if not n.startswith("pool")])
 def test_every_op_holds_a_few_arrays_of_its_own_size(name, dtype):
@@ -157,7 +157,7 @@ ABSURD = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_absurd_size_is_refused_before_anything_is_compiled_or_allocated(python):
     script = f"""
         import resource, jax, jaxops, numpy as np

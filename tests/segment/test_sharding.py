@@ -15,7 +15,7 @@ import jaxops
 from . import catalogue, reference
 from .catalogue import BASIC, DISTINCT, PER_ROW, Inputs, make_inputs, stack
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
 # A running sum has to see the rows before it, and a sort all of them.
 LOCAL = tuple(n for n in (*DISTINCT, "count", "pool_min") if n not in ("cumsum", "quantile"))

@@ -107,7 +107,7 @@ def test_scan_over_ids(implementation):
     catalogue.assert_results(jax.lax.map(evaluate, batch), desired)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_no_nan_arises_even_in_an_intermediate(implementation):
     """Without `jit`, `debug_nans` sees every step, also those that a `where` later hides."""
     inputs = make_inputs()

@@ -17,7 +17,7 @@ from tests.vision import reference
 from tests.vision.catalogue import SHAPE, aimed, every_op, one_of_each
 from tests.vision.reference import assert_same_bits, normal
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 X, Y = normal((2, *SHAPE))

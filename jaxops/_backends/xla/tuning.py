@@ -1,4 +1,4 @@
-"""The sizes at which the XLA compositions change form."""
+"""The sizes at which the XLA compositions switch from one method to another."""
 
 import jax
 

@@ -21,7 +21,7 @@ JAXOPS_INLINE inline int64_t run_end(const int32_t* ids, int64_t edge, int64_t l
   return edge;
 }
 
-// A is the accumulator's type. Whoever reduces a piece adds its edges to `edges`.
+// A is the accumulator's type. After reducing a piece, the caller adds its edges to `edges`.
 template <class A>
 struct Cursor {
   static constexpr int64_t kMostPieces = 4096;

@@ -95,7 +95,7 @@ JAXOPS_INLINE inline void for_real_rows(const Work& w, int64_t begin, int64_t en
   // Rows of several tiles are taken whole, which the processor's prefetching needs.
   const int64_t block = w.width > 8 * kLanes<T> ? 1 : edges_per_block<T>(w);
   for (; begin < end; begin += block) {
-    for_tiles<T, kCount>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
+    for_tiles<T, kCount, kIsTuned<T>>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
       for_real_vectors<T, decltype(tile)>(w, begin, lesser(begin + block, end), column, put);
     });
   }

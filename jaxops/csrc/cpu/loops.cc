@@ -19,18 +19,15 @@ using I64 = int64_t;
 template <class T, Op kOp>
 constexpr Reducer reducer() {
   Reducer loops{};
-  // A product is always widened first, and only a gradient counts ties.
-  if constexpr (kOp == Op::kProd && kIsHalf<T>) return loops;
-  else {
-    loops = {nullptr,       nullptr, scatter<T, kOp>, clear<Acc<T>, kOp>, merge<Acc<T>, kOp>,
-             finish<Acc<T>>};
-    if constexpr (kHasGradient<T> || kOp != Op::kMaxCount) {
-      if constexpr (kIsMainstream || std::is_same_v<T, float>) loops.runs = runs<T, kOp>;
-      if constexpr (kIsMainstream && kIsTuned<T> && kOp != Op::kProd)
-        loops.streams = streams<T, kOp>;
-    }
-    return loops;
+  if constexpr (kOp != Op::kProd || !kIsHalf<T>) {  // a product is always widened first
+    loops.scatter = scatter<T, kOp>, loops.finish = finish<Acc<T>>;
+    loops.clear = clear<Acc<T>, kOp>, loops.merge = merge<Acc<T>, kOp>;
   }
+  constexpr bool kIsUsed = kOp != Op::kProd && (kHasGradient<T> || kOp != Op::kMaxCount);
+  constexpr bool kStandsForArm = std::is_same_v<T, float> && !State<T, kOp>::kTallies;
+  if constexpr (kIsUsed && (kIsMainstream || kStandsForArm)) loops.runs = runs<T, kOp>;
+  if constexpr (kIsUsed && kIsTuned<T>) loops.streams = streams<T, kOp>;
+  return loops;
 }
 
 template <class T>

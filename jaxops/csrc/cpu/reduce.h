@@ -24,8 +24,8 @@ class Reduction {
  private:
   static constexpr int64_t kFewestEdges = 32;  // of a chunk
 
-  // Streams gain up to a third on rows of 200 or more columns that come from memory. Their work for
-  // each run makes them slower on short runs, and half as fast on rows that stay in the cache.
+  // streams.h gains up to a third on rows of 200 or more columns that come from memory. Its work
+  // for each run makes it slower on short runs, and half as fast on rows that stay in the cache.
   bool suits_streams() const {
     const int64_t bytes = w_.edges * w_.width * size_of(w_.type);
     return loops_.streams && !w_.in.index && w_.width >= 64 &&
@@ -81,7 +81,8 @@ class Reduction {
     int64_t slabs = 1;
     while (table_bytes <= 4 << 20 && 2 * slabs <= most) slabs *= 2;
     const int64_t sharing = (std::min(workers_.threads(), tasks) + slabs - 1) / slabs;
-    // Picking a thread's own edges takes as long as adding a narrow row to a table in the cache.
+    // Sharing a slab makes each thread filter all its edges. That costs as much as adding a narrow
+    // row to a table in the cache, so for those one thread takes the whole slab.
     const bool is_light = !w_.in.index && !w_.winner.data && w_.width <= 16 &&
                           table_bytes <= (sharing < 4 ? 12 : 4) << 20;
     const std::vector<int64_t> bounds = balanced_ranges(is_light ? 1 : sharing);

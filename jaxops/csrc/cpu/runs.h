@@ -37,6 +37,9 @@ bool runs(const Work& work, const Chunk* chunk) {
   // A float32 sum adds straight from memory, so all 16 registers can hold a row of 128.
   constexpr int kTile =
       kOp == Op::kSum && std::is_same_v<T, float> && S::kTile == 8 ? 16 : S::kTile;
+  // Beside the work of a max, or of widening, a multiplication by 1 costs nothing.
+  constexpr bool kSkipsUnitWeights = kOp == Op::kSum && std::is_same_v<T, float>;
+  constexpr bool kHasWindows = sizeof(Acc<T>) == 4;
   const Work w = work;
   const auto flip = S::flip_of(w);
   const int64_t block = edges_per_block<T>(w), columns_per_head = w.width / w.heads;
@@ -47,10 +50,12 @@ bool runs(const Work& work, const Chunk* chunk) {
   while (c.next(block)) {
     const int64_t begin = c.begin, end = c.end;
     if (begin >= look && c.edges == 0 && c.segment != chunk->first) {
-      if (Window window; window.find(work, *chunk, begin)) {
-        reduce_window<T, kOp>(work, window);
-        c.end = window.end, c.open(w.out.index[window.end]);
-        continue;
+      if constexpr (kHasWindows) {
+        if (Window window; window.find(work, *chunk, begin)) {
+          reduce_window<T, kOp>(work, window);
+          c.end = window.end, c.open(w.out.index[window.end]);
+          continue;
+        }
       }
       look = begin + kWindowEdges;
     }
@@ -77,15 +82,17 @@ bool runs(const Work& work, const Chunk* chunk) {
           if constexpr (kCount == 1) prefetch<1>(in, 4096);
           add(e, in, plain);
         }
-      } else if (!w.weights) {
-        for_gathered<T, decltype(tile)>(w, begin, end, column,
-                                        [&](int64_t e, const T* in)
-                                            JAXOPS_INLINE { add(e, in, plain); });
+      } else if (kSkipsUnitWeights && !w.weights) {
+        if constexpr (kSkipsUnitWeights) {
+          for_gathered<T, decltype(tile)>(w, begin, end, column,
+                                          [&](int64_t e, const T* in)
+                                              JAXOPS_INLINE { add(e, in, plain); });
+        }
       } else {
         for_gathered<T, decltype(tile)>(
             w, begin, end, column, [&](int64_t e, const T* in) JAXOPS_INLINE {
-              add(e, in,
-                  [&](Vec<T> v) JAXOPS_INLINE { return v * weight<T>(w, w.weights, e, head); });
+              const Vec<T> scale = weight<T>(w, w.weights, e, head);
+              add(e, in, [&](Vec<T> v) JAXOPS_INLINE { return v * scale; });
             });
       }
       unrolled<kCount>([&](int i) JAXOPS_INLINE { put(tile, states[i], column + i * kValid); });

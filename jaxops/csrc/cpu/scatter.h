@@ -121,7 +121,7 @@ JAXOPS_APART void scatter_rows(const Work& work, Partials partials, int64_t begi
       add_tile<T, kOp, decltype(tile)>(partials, id * width + column, in + column, e, flip,
                                        [](Vec<T> v, int) JAXOPS_INLINE { return v; });
     };
-    for_tiles<T, kWidth ? 1 : S::kTile>(0, width, add);
+    for_tiles<T, kWidth ? 1 : S::kTile, kWidth == 3>(0, width, add);
   }
 }
 

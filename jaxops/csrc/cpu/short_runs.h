@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kWindowEdges = 1024, kWindowCells = 4096;
 // Rows are narrow up to this many columns.
 constexpr int64_t kNarrow = 16;
-// Runs are short if they average under kShortRun edges. Under kTinyRun, even a branch at each
-// run's end costs too much. Rows that are gathered, or take several vectors, gain only from losing
-// that branch, and do so under kTinyOtherwise.
+// A window is used where runs average under kShortRun edges. Under kTinyRun, the mispredicted
+// branch at each run's end dominates, so the window goes edge by edge with no branch. Rows that are
+// gathered or take several vectors gain only from that second way, and use it under kTinyOtherwise.
 constexpr int64_t kShortRun = 64, kTinyRun = 4, kTinyOtherwise = 8;
 
 // Reduces edges [begin, end) of a single column, with consecutive edges in a vector's lanes. It
@@ -165,7 +165,7 @@ JAXOPS_APART void reduce_window(const Work& w, const Window& window) {
   const Vec<A> fill = fill_of<A>(w);
   for (int64_t i = 0; i < cells; i += kLanes<T>) store<kLanes<T>>(results + i, fill);
   if (w.tallies || w.counts) finish_empty<A>(w, first, count);
-  for_tiles<T, 1>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
+  for_tiles<T, 1, true>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
     window_tile<T, kOp, tile.valid>(w, window, column, results);
   });
   write_results<A>(w, first * w.width, cells, [&](auto tile, int64_t i) JAXOPS_INLINE {

@@ -32,7 +32,7 @@ inline int64_t part_start(int64_t total, int64_t parts, int64_t i) { return tota
 // Into how many tasks to cut a pass over `bytes` of memory. It depends on shapes alone, so that
 // results do not depend on the number of threads.
 inline int64_t task_count(int64_t bytes, int64_t most) {
-  // Joining the tasks' results is serial work, so beyond 16 tasks they grow to a megabyte first.
+  // One task for each 128 KB up to 16 tasks, then for each megabyte: joining results is serial.
   const int64_t wanted = std::min(bytes >> 17, std::max<int64_t>(16, bytes >> 20));
   return std::max<int64_t>(1, std::min<int64_t>({wanted, most, 256}));
 }

@@ -58,7 +58,7 @@ JAXOPS_INLINE inline V build(F f) {
 
 template <class V, class S>
 JAXOPS_INLINE inline V splat(S value) {
-  return build<V>([&](int) JAXOPS_INLINE { return value; });
+  return static_cast<Lane<V>>(value) - V{};  // unlike adding 0, this keeps the sign of -0.0
 }
 
 template <int kBy, class V>
@@ -189,9 +189,9 @@ constexpr bool kIsMainstream = true;
 #endif
 
 // Whether a type gets the specialised loops, which take long to compile.
-template <class T> constexpr bool kIsTuned = std::is_same_v<Acc<T>, float>;
+template <class T> constexpr bool kIsTuned = kIsMainstream && std::is_same_v<Acc<T>, float>;
 // The most vectors in a tile.
-template <class T> constexpr int kMostVectors = kIsMainstream && kIsTuned<T> ? 8 : 2;
+template <class T> constexpr int kMostVectors = kIsTuned<T> ? 8 : kIsMainstream ? 2 : 1;
 
 // A piece of a row that fits in registers: kCount vectors with kValid lanes in use.
 template <int kValid, int kCount>
@@ -199,25 +199,48 @@ struct Tile {
   static constexpr int valid = kValid, count = kCount, columns = kValid * kCount;
 };
 
+// These loops are folds and not recursions, which GCC would optimise again at each level.
+
 // Calls f(0) to f(kCount - 1), unrolled, so that an array indexed by the argument stays in
 // registers.
+template <class F, size_t... kIndex>
+JAXOPS_INLINE inline void unrolled(F& f, std::index_sequence<kIndex...>) {
+  (f(int{kIndex}), ...);
+}
 template <int kCount, class F>
 JAXOPS_INLINE inline void unrolled(F f) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(f);
-    f(kCount - 1);
-  }
+  unrolled(f, std::make_index_sequence<kCount>{});
+}
+
+template <class... Tiles>
+struct TileList {};
+
+// The tiles from this one down: ever fewer vectors, then one vector with ever fewer lanes in use.
+// Three lanes get a tile only with kThree, for loops that must take a row of three in one piece.
+template <bool kThree, int kValid, int kCount, class... Larger>
+constexpr auto tiles_from() {
+  using Own = Tile<kValid, kCount>;
+  if constexpr (kCount > 1) return tiles_from<kThree, kValid, kCount / 2, Larger..., Own>();
+  else if constexpr (kValid > 1)
+    return tiles_from<kThree, (kThree && kValid == 4 ? 3 : (kValid + 1) / 2), 1, Larger..., Own>();
+  else return TileList<Larger..., Own>{};
+}
+
+template <class Tile, class Body>
+JAXOPS_INLINE inline bool cover_with(int64_t& column, int64_t end, Body& body) {
+  for (; end - column >= Tile::columns; column += Tile::columns) body(Tile{}, column);
+  return column == end;
+}
+
+template <class Body, class... Tiles>
+JAXOPS_INLINE inline void for_tiles(int64_t column, int64_t end, Body& body, TileList<Tiles...>) {
+  (cover_with<Tiles>(column, end, body) || ...);
 }
 
 // Covers columns [column, end) exactly, calling body(tile, column) with the largest tiles that fit.
-template <class T, int kCount, int kValid = kLanes<T>, class Body>
+template <class T, int kCount, bool kThree = false, class Body>
 JAXOPS_INLINE inline void for_tiles(int64_t column, int64_t end, Body body) {
-  for (; end - column >= kValid * kCount; column += kValid * kCount) {
-    body(Tile<kValid, kCount>{}, column);
-  }
-  if (column == end) return;
-  if constexpr (kCount > 1) for_tiles<T, kCount / 2, kValid>(column, end, body);
-  else if constexpr (kValid > 1) for_tiles<T, 1, (kValid > 4 ? 4 : kValid - 1)>(column, end, body);
+  for_tiles(column, end, body, tiles_from<kThree, kLanes<T>, kCount>());
 }
 
 // Takes any address: a prefetch never faults.

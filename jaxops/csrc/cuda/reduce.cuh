@@ -115,7 +115,7 @@ JAXOPS_INLINE int target_before(const int (&targets)[kRows], int first) {
   return earlier ? nearest : before;
 }
 
-// Without the 1, the compiler may spill a few registers to fit a further block on a multiprocessor.
+// Without the 1 in __launch_bounds__, ptxas may spill registers to fit another block on an SM.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) jaxops_kernel(const Arguments a) {
   __shared__ Totals warp_open[kWarps][32];
   __shared__ bool warp_closed[kWarps];
