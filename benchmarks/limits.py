@@ -1,4 +1,4 @@
-"""What the memory system allows: a bare read or copy, each in several forms of which one wins."""
+"""What the memory system allows: moving the bytes that a cell must move, in several ways."""
 
 import functools
 import math
@@ -13,24 +13,35 @@ import numpy as np
 from benchmarks.contestants import Contestant, Problem
 from benchmarks.machine import CORES, on_cpu
 
+Shape = tuple[int, ...]
 
-def read(x: jax.Array) -> list[Contestant]:
-    """Returns ways to read `x` once. On a GPU the limit is always a copy."""
+
+def traffic(reads: Sequence[jax.Array], writes: Sequence[Shape]) -> list[Contestant]:
+    """Returns ways to read each array once, and to fill a fresh float32 array of each shape.
+
+    On a GPU the limit is always a copy of the first array.
+    """
     if not on_cpu():
-        return copy(x)
-    problem = Problem((x,))
-    ones = jnp.ones(math.gcd(x.size, 25_600))
+        return copy(reads[0])
+
+    def in_jax(read_first: Any, first: jax.Array, *others: jax.Array) -> tuple[jax.Array, ...]:
+        seen = read_first(first) + sum(a.sum().astype(first.dtype) for a in others)
+        return tuple(jnp.full(shape, seen) for shape in writes)
+
+    def by_matvec(x: jax.Array) -> jax.Array:
+        """This streams several rows at once, which memory serves about a tenth faster."""
+        return (x.reshape(-1, width) @ x.ravel()[:width]).sum()
+
+    problem, width = Problem(tuple(reads)), math.gcd(reads[0].size, 25_600)
     return [
-        Contestant("read numpy", "limit", lambda: _ThreadedRead(x)),
-        problem.in_jax("read jax", jnp.sum, role="limit"),
-        # This streams several rows at once, which memory serves about a tenth faster.
-        problem.in_jax("read matvec", lambda x, v: x.reshape(-1, len(v)) @ v, ones, role="limit"),
-        problem.in_torch("read torch", lambda x: x.sum(), role="limit"),
+        Contestant("traffic numpy", "limit", lambda: _Threaded(reads, writes)),
+        problem.in_jax("traffic jax", functools.partial(in_jax, jnp.sum), role="limit"),
+        problem.in_jax("traffic matvec", functools.partial(in_jax, by_matvec), role="limit"),
     ]
 
 
 def copy(*arrays: jax.Array | None) -> list[Contestant]:
-    """Returns ways to write each array to a new one, allocated as any result is."""
+    """Returns ways to write each array to a new one, allocated as XLA's own results are."""
     problem = Problem(tuple(array for array in arrays if array is not None))
     return [
         # XLA may drop a plain copy, or run it on one thread. It does neither to a negation.
@@ -44,21 +55,34 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(CORES)
 
 
-class _ThreadedRead:
-    """NumPy's vectorised integer maximum, over one part of the array on each core."""
+class _Threaded:
+    """NumPy's vectorised maximum and fill, over one part of each array on each core.
 
-    def __init__(self, x: jax.Array) -> None:
-        self._parts = np.array_split(np.asarray(x).reshape(-1).view(np.int32), CORES)
+    NumPy asks for huge pages for arrays of 4 MB and more, as the compiled kernels do.
+    """
+
+    def __init__(self, reads: Sequence[jax.Array], writes: Sequence[Shape]) -> None:
+        self._reads = [np.array_split(np.asarray(a).ravel().view(np.int32), CORES) for a in reads]
+        self._sizes = [math.prod(shape) for shape in writes]
 
     def compile(self) -> None:
         return None
 
     def call(self) -> Sequence[Any]:
-        return [_pool().submit(part.max, initial=0) for part in self._parts]
+        results = [np.array_split(np.empty(size, np.float32), CORES) for size in self._sizes]
+
+        def move(core: int) -> list[list[np.ndarray]]:
+            for parts in self._reads:
+                parts[core].max(initial=0)
+            for parts in results:
+                parts[core].fill(0)
+            return results  # so that they are freed after the timing, as any result is
+
+        return [_pool().submit(move, core) for core in range(CORES)]
 
     def wait(self, outputs: Sequence[Any]) -> None:
         for output in outputs:
             output.result()
 
     def to_numpy(self, output: Any) -> np.ndarray:
-        return np.asarray(output.result())
+        return np.concatenate(output.result()[0])

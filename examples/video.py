@@ -22,6 +22,7 @@ import resnet
 from common import Progress, at_least, require
 from flax import nnx
 
+import jaxops
 from flax_layers.nnx import StreamingTemporalShift, TemporalShift, init_caches
 
 RATIO = 1 / 8
@@ -126,7 +127,10 @@ def export(step: Step, zeros: Sequence[jax.Array], path: Path) -> Step:
     caches = {f"cache{i}": jax.ShapeDtypeStruct(z.shape, z.dtype) for i, z in enumerate(zeros)}
     inputs = {"chunk": chunk, "reset": jax.ShapeDtypeStruct((frames,), bool), **caches}
     outputs = ["logits", *(f"next_{name}" for name in caches)]
-    model = jax2onnx.to_onnx(step, [*inputs.values()], input_names=[*inputs], output_names=outputs)
+    with jaxops.plain_jax():
+        model = jax2onnx.to_onnx(
+            step, [*inputs.values()], input_names=[*inputs], output_names=outputs
+        )
     del model.graph.value_info[:]  # jax2onnx leaves stale shapes there, and onnxruntime warns
     path.write_bytes(model.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -72,7 +72,7 @@ def embedding_bag(
 ) -> jax.Array:
     """Reduces the rows that each bag names, by the layer's `mode`, `padding_idx` and `dtype`."""
     table = as_array(_OP, "embedding", table)
-    # A token is the id of a row of the table, so the checks and the narrowing of ids serve.
+    # Tokens index the table as ids index segments, so reuse the ids' checks and int32 cast.
     sources = as_segments(_OP, tokens, len(table), "tokens").ids
     bags = _bags(sources.shape, segment_ids, num_segments)
     may_stray = not _check_range(read_array(_OP, "tokens", tokens), segment_ids, bags, len(table))

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 import jaxops
 from flax_layers._arguments import Options, context, unsharded
 from flax_layers._dtypes import common_dtype, working_dtype
+from jaxops._kernels import unit_for
 from jaxops._segment.rows import look_up
 
 
@@ -40,9 +41,9 @@ def reduce_rectangle(
         if mode == "sum":
             out = (rows if weights is None else rows * shares).sum(1, dtype)
         else:
-            # As in `gather_reduce`, a constant brings the divisor to 1 before it is squared.
+            # As in `gather_reduce`, a constant keeps the square of the divisor in range.
             total = jax.lax.stop_gradient(shares.sum(1, keepdims=True))
-            shares = jnp.where(total != 0, shares / jnp.where(total != 0, total, one), zero)
+            shares = jnp.where(total != 0, shares / unit_for(jnp.abs(total)).astype(dtype), zero)
             products = jnp.where(total != 0, rows, zero) * shares
             out = products.sum(1) / jnp.where(total[:, 0] != 0, shares.sum(1), one)
 

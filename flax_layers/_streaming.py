@@ -40,7 +40,7 @@ def step(
     """Returns the shifted frame and the next cache. `restart` says how to get a cache that fits."""
     _check_rank(layer, frame)
     out, fold = checked_step(_OP, restart, frame, cache, layer.data_format, reset, active)
-    # The function takes the fold's width from the cache, which other settings may have made.
+    # `checked_step` trusts the cache's width, so check it against this layer's settings.
     settings = layer.shift_ratio, layer.data_format, layer.convention
     hashable = all(isinstance(setting, Hashable) for setting in settings)
     expected = (_cache_shape if hashable else _cache_shape.__wrapped__)(out.shape, *settings)

@@ -97,6 +97,12 @@ def test_embedding_update(page):
     np.testing.assert_allclose(page.table, expected, atol=1e-6)
 
 
+def test_embedding_update_writes_no_row_for_a_token_beyond_the_table(page):
+    bags, table = jaxops.Segments.from_lengths([2]), jax.numpy.ones((5, 1))
+    table = page.train_step(table, np.int32([1, 7]), bags, np.zeros((1, 1), np.float32))
+    np.testing.assert_allclose(table[:, 0], [1, 0.8, 1, 1, 1], rtol=1e-6)
+
+
 def test_embedding_update_converts_no_whole_table(page):
     table = jax.ShapeDtypeStruct((10**6, 64), jax.numpy.bfloat16)
     tokens, bags = np.zeros(20_000, np.int32), jaxops.Segments.from_lengths([20] * 1000)

@@ -155,7 +155,11 @@ def _any_order(problem: Problem, rows: Rows, reduce: str) -> list[Contestant]:
     ]
     if reduce == "sum":
         entries.append(problem.in_torch("torch index_add", index_add, as_long(rows.ids)))
-    return entries + (limits.read if problem.cotangent is None else limits.copy)(rows.x)
+    reads, writes = [rows.x, rows.ids], [(rows.segments, rows.features)]
+    if problem.cotangent is not None:  # the gradient of a max compares the rows again
+        reads += [problem.cotangent, rows.ids, *[rows.x] * (reduce == "max")]
+        writes.append(rows.x.shape)
+    return entries + limits.traffic(reads, writes)
 
 
 @functools.lru_cache(maxsize=1)

@@ -62,7 +62,7 @@ def _contestants(rows: Rows) -> list[Contestant]:
             as_long(rows.offsets),
             needs="torch_geometric",
         ),
-        *limits.copy(rows.x, problem.cotangent),
+        *limits.traffic([rows.x, rows.ids, noise(rows.x.shape, 2)], [rows.x.shape] * 2),
     ]
     if not importlib.util.find_spec("jraph"):
         entries.insert(

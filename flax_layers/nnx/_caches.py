@@ -1,7 +1,8 @@
 """Sizes the caches of a model's streaming layers."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -35,52 +36,55 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
     # The other arguments stay as they are, so that the model can branch on them.
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
-    reported: dict[int, Any] = {}
-    # A transformation calls a copy of its own, so a `cond` may use one layer in both branches.
-    called: list[StreamingTemporalShift] = []
+    count = len(_streaming_layers(model))
+    sizes: dict[int, Any] = {}
     repeated: set[int] = set()
 
-    def keep(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
-        if layer.fold is not None:
-            repeated.add(number)
-        layer.fold = nnx.Cache(cache)
+    def trace(storing: Container[int]) -> None:
+        """Finds the sizes. Only the layers in `storing` are given their cache while it runs."""
+        called: list[StreamingTemporalShift] = []
 
-    def report(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
-        if any(layer is other for other in called):
-            repeated.add(number)
-        called.append(layer)
-        reported[number] = jax.typeof(cache)
+        def on_call(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
+            # A transformation calls a copy of the layer, which only a stored cache leads back from.
+            if layer.fold is not None or any(layer is other for other in called):
+                repeated.add(number)
+            called.append(layer)
+            sizes.setdefault(number, jax.typeof(cache))
+            if number in storing:
+                layer.fold = nnx.Cache(cache)
 
-    def call(
-        on_start: Callable[..., None], state: nnx.State, arrays: dict[int, jax.Array]
-    ) -> list[jax.Array | None]:
-        copy: Any = nnx.merge(graph, state, copy=True)
-        layers = _streaming_layers(copy)
-        for number, layer in enumerate(layers):
-            layer.fold, layer._on_start = None, functools.partial(on_start, number)
-        inputs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        args, kwargs = nnx.clone(inputs)
-        copy(*args, **kwargs)
-        return [None if layer.fold is None else layer.fold[...] for layer in layers]
+        def call(state: nnx.State, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+            copy: Any = nnx.merge(graph, state, copy=True)
+            layers = _streaming_layers(copy)
+            for number, layer in enumerate(layers):
+                layer.fold, layer._on_start = None, functools.partial(on_call, number)
+            inputs = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+            args, kwargs = nnx.clone(jax.tree.unflatten(tree, inputs))
+            copy(*args, **kwargs)
+            return {i: layer.fold[...] for i, layer in enumerate(layers) if layer.fold is not None}
+
+        sizes.update(jax.eval_shape(call, state, shapes))
 
     try:  # A cache that is stored in its layer gains the axes of every vmap and scan around it.
-        folds = dict(enumerate(jax.eval_shape(functools.partial(call, keep), state, shapes)))
+        trace(range(count))
     except (TypeError, ValueError):  # A loop's carry and a cond refuse a new variable.
-        jax.eval_shape(functools.partial(call, report), state, shapes)
-        folds = reported
+        trace(())  # which raises again if the model itself is at fault
+        for number in range(count):
+            with contextlib.suppress(TypeError, ValueError):
+                trace((number,))
     if repeated:
         raise ValueError(
             f"init_caches: the model calls the streaming layer {_path(model, min(repeated))} "
             "twice, but it holds one cache. Give each place in the model a layer of its own. If "
             "the calls are a loop over frames, call that layer's init_cache instead."
         )
-    if all(fold is None for fold in folds.values()):
+    if not sizes:
         raise ValueError(
             f"init_caches: this call of {type(model).__name__} reaches no StreamingTemporalShift, "
             "so nothing would stream. Put one in the place of each TemporalShift(causal=True)."
         )
     for number, layer in enumerate(_streaming_layers(model)):
-        if (fold := folds.get(number)) is not None:
+        if (fold := sizes.get(number)) is not None:
             # With no mesh set there are no devices to place it on, and the first step will.
             sharding = None if jax.sharding.get_abstract_mesh().empty else fold.sharding
             layer.fold = nnx.Cache(jnp.zeros(fold.shape, fold.dtype, out_sharding=sharding))

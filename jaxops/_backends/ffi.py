@@ -27,7 +27,7 @@ def unsupported_reason(kernel: Kernel, ctx: Context) -> str | None:
         )
     shapes = [r.shape for r in kernel.results()] + [a.shape for a in kernel.operands().values()]
     rows = max(math.prod(shape[: kernel.axis + 1]) for shape in shapes)
-    # The operands of a contraction hold its segments, which the batch may share.
+    # A contraction's segments are already in `rows`, and its batch may share one table.
     if max(rows, 0 if isinstance(kernel, EdgeContraction) else all_segments(kernel)) > MAX_ROWS:
         return "the whole vmap batch has more than 2^31 - 1 rows or segments"
     return None

@@ -47,7 +47,8 @@ def scatter(
         return table
     shared, numbers = _dimensions(table, index)
     if (last := index.ndim - 2) in shared:
-        # XLA's CPU back end would copy every row to get rid of this axis.
+        # Merge this batch axis into the edges. Otherwise XLA's CPU scatter (as of JAX 0.10) merges
+        # the two itself, by copying `rows`.
         index, rows = (lax.collapse(array, last, last + 2) for array in (index, rows))
         return jnp.expand_dims(scatter(op, table.squeeze(last), index, rows, in_order), last)
     operands = lax.squeeze(table, shared), index[..., None], rows
@@ -56,11 +57,11 @@ def scatter(
     return lax.expand_dims(out, shared)
 
 
-def carried(dtype: np.dtype) -> np.dtype:
+def loop_carry_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which a loop holds a result of `dtype` that it fills piece by piece.
 
-    XLA's CPU back end would convert a whole array of narrow floats on every trip, so those are held
-    as their bits.
+    XLA's CPU back end (as of JAX 0.12) would convert a whole array of narrow floats on every trip,
+    so those are held as their bits.
     """
     is_narrow = accumulator(dtype) != dtype
     return jnp.dtype(f"uint{jnp.finfo(dtype).bits}") if is_narrow else dtype

@@ -83,7 +83,8 @@ def plain_jax() -> contextlib.AbstractContextManager[None]:
 
     Values, gradients, padding, ties and NaN are the same. Bounded memory and the accuracy of very
     long sums are not promised, and `implementation="native"` raises. The setting is part of `jit`'s
-    cache key. Shuffle and shift are always stock operations, and do not need it.
+    cache key. Shuffles and shifts take their literal forms here, which other runtimes run faster
+    than those tuned for XLA.
 
     Examples:
         >>> with jaxops.plain_jax():

@@ -8,10 +8,10 @@ from jaxops._kernels.contraction import EdgeContraction, Reduction, broadcast, t
 from jaxops._kernels.count import Count
 from jaxops._kernels.cumsum import Cumsum
 from jaxops._kernels.extremum import Extremum, Ties, extreme
-from jaxops._kernels.kernel import Fill, Grouping, Kernel, Order, Results, Run
+from jaxops._kernels.kernel import Fill, Grouping, Kernel, Results, Run, Sortedness
 from jaxops._kernels.matmul import Matmul
 from jaxops._kernels.mean import Mean
-from jaxops._kernels.order import Ordering, Rank, Select, Top
+from jaxops._kernels.order import Rank, Select, SortKernel, Top
 from jaxops._kernels.product import Product
 from jaxops._kernels.softmax import Softmax
 from jaxops._kernels.softmax_jacobian import SoftmaxJacobian
@@ -28,8 +28,6 @@ __all__ = [
     "Kernel",
     "Matmul",
     "Mean",
-    "Order",
-    "Ordering",
     "Product",
     "Rank",
     "Reduction",
@@ -38,6 +36,8 @@ __all__ = [
     "Select",
     "Softmax",
     "SoftmaxJacobian",
+    "SortKernel",
+    "Sortedness",
     "Ties",
     "Top",
     "Variance",

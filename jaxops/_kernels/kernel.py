@@ -15,7 +15,7 @@ Results = Sequence[jax.Array]
 Run = Callable[["Kernel"], Results]
 Tangents = dict[str, jax.Array]
 Linearised = tuple[Results, jax.Array | None]  # the results, and the tangent of the first
-Order = Literal["unknown", "hinted", "sorted"]
+Sortedness = Literal["unknown", "hinted", "sorted"]
 _K = TypeVar("_K")
 
 
@@ -58,7 +58,7 @@ class Grouping:
 
     ids: jax.Array  # (edges,) int32
     segments: int = parameter()
-    order: Order = parameter(default="unknown")
+    order: Sortedness = parameter(default="unknown")
 
     def real(self, rank: int = 0) -> jax.Array:
         """True for the rows that are not padding, with axes of size 1 appended up to `rank`."""

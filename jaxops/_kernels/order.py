@@ -8,7 +8,7 @@ from jaxops._kernels.kernel import RowKernel, parameter, signature
 
 
 @signature
-class Ordering(RowKernel):
+class SortKernel(RowKernel):
     """A kernel that sorts each feature of each segment, and answers in int32.
 
     NaN comes first in either direction. Equal values keep row order, and 0.0 equals -0.0.
@@ -23,7 +23,7 @@ class Ordering(RowKernel):
 
 
 @signature
-class Rank(Ordering):
+class Rank(SortKernel):
     """Each row's place in its segment, from 0. Padding gives -1."""
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
@@ -31,7 +31,7 @@ class Rank(Ordering):
 
 
 @signature
-class Top(Ordering):
+class Top(SortKernel):
     """The rows at each segment's first `count` places, along a last axis, and -1 where it ends."""
 
     count: int = parameter()
@@ -42,7 +42,7 @@ class Top(Ordering):
 
 
 @signature
-class Select(Ordering):
+class Select(SortKernel):
     """`Top` for any places. One that its segment does not have gives -1."""
 
     places: jax.Array  # (segments, count) int32

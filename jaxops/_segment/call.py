@@ -15,7 +15,7 @@ from jaxops._arguments import as_int, check_fits, concrete, fits_jax, read_array
 from jaxops._arrays import is_symbolic, keeping_64_bits
 from jaxops._autodiff import vary_together
 from jaxops._dispatch import Context, Sharding
-from jaxops._kernels import Grouping, Order
+from jaxops._kernels import Grouping, Sortedness
 from jaxops._segment import meshes
 from jaxops._segment.indices import as_slots
 from jaxops._segment.segments import Segments, as_segments
@@ -138,12 +138,12 @@ def check_call(
             f"{op}: segment_ids of shape {shape} do not match {name} of shape {array.shape} from "
             f"axis {start} on. {fix}"
         )
-    if not fits_jax(array):  # which does not matter in padding
+    if not fits_jax(array):  # only real rows must fit, so skip the padding
         mask = concrete(segments.mask) if labelled == shape and rows != "unrelated" else None
         check_fits(op, name, array if mask is None else array[(slice(None),) * start + (mask,)])
     # No result depends on the hint, so a traced one can be ignored.
     hinted = not isinstance(indices_are_sorted, jax.core.Tracer) and bool(indices_are_sorted)
-    order: Order = "sorted" if segments.in_order else "hinted" if hinted else "unknown"
+    order: Sortedness = "sorted" if segments.in_order else "hinted" if hinted else "unknown"
     groups = Grouping(ids=segments.ids, segments=segments.num_segments, order=order)
     return Call(ctx, array, groups, start)
 

@@ -170,6 +170,7 @@ def _normalize(ctx: Context, x: jax.Array, groups: Grouping, eps: jax.Array) -> 
     squared = functools.reduce(operator.add, variances, eps / unit * (1 / unit))
     # A lone row has a gradient of 0, but a scale of 1 / sqrt(eps) would magnify its rounding error.
     is_flat = (squared == 0) | expand(counts == 1, squared.ndim)
-    scale = where(is_flat, 0, 1 / jnp.sqrt(where(is_flat, 1, squared))) / unit
-    scaled = [part * steps.fused_broadcast(ctx, scale, groups) for part in parts]
+    # 1 / std is subnormal for the largest values, and XLA would flush it to 0. 4 / std never is.
+    scale = where(is_flat, 0, 4 / jnp.sqrt(where(is_flat, 1, squared))) / unit
+    scaled = [part * steps.fused_broadcast(ctx, scale, groups) / 4 for part in parts]
     return (scaled[0] if len(scaled) == 1 else jax.lax.complex(*scaled)).astype(float_type(x.dtype))

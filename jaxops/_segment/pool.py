@@ -67,7 +67,7 @@ def _without_column(op: str, segment_ids: Ids) -> Any:
     if not isinstance(segment_ids, Segments):
         ids = as_indices(op, "segment_ids", segment_ids)
         return ids.squeeze(1) if ids.shape[1:] == (1,) else ids
-    # The ids of `from_mask` label two axes, even in a batch of one token a row.
+    # Keep `from_mask` ids of shape (batch, 1): that axis is the sequence, not a column.
     if segment_ids.in_order:
         return segment_ids
     return dataclasses.replace(segment_ids, ids=_without_column(op, segment_ids.ids))

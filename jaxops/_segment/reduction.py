@@ -18,6 +18,7 @@ from jaxops._kernels import (
     Mean,
     Ties,
     total,
+    unit_for,
 )
 from jaxops._segment import steps, vjp
 from jaxops._segment.call import Call
@@ -142,13 +143,14 @@ def _weighted_mean(ctx: Context, terms: EdgeContraction) -> tuple[jax.Array, jax
     groups = Grouping(ids=ids, segments=terms.segments, order=terms.order)
     totals = steps.total(ctx, weights, groups)
     # The derivative of a quotient squares the divisor, which may leave the dtype's range. So both
-    # sides are first divided by a constant copy of the total, which brings the divisor to 1.
-    constant = jax.lax.stop_gradient(totals)
-    present, per_edge = constant != 0, steps.fused_broadcast(ctx, constant, groups)
-    shares = where(per_edge != 0, weights / where(per_edge != 0, per_edge, 1), 0)
-    sums = vjp.reduce(ctx, terms.replace(weights=shares, dtype=terms.wide))
-    ones = where(present, totals / where(present, constant, 1), 1)
-    return where(expand(present, sums.ndim), sums, 0) / expand(ones, sums.ndim), present
+    # sides are first divided by a constant `unit`, which is 0 where the weights total 0.
+    size = jnp.abs(jax.lax.stop_gradient(totals))
+    present, unit = size != 0, where(size != 0, unit_for(size), 0).astype(totals.dtype)
+    per_edge = steps.fused_broadcast(ctx, unit, groups)
+    scaled = where(per_edge != 0, weights / where(per_edge != 0, per_edge, 1), 0)
+    sums = vjp.reduce(ctx, terms.replace(weights=scaled, dtype=terms.wide))
+    divisor = where(present, totals / where(present, unit, 1), 1)
+    return where(expand(present, sums.ndim), sums, 0) / expand(divisor, sums.ndim), present
 
 
 def _truncated_mean(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
@@ -160,7 +162,7 @@ def _truncated_mean(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
         guess = steps.mean(ctx, x.astype(float_type(x.dtype)), groups).astype(x.dtype)
         return exact_divmod(steps.total(ctx, x, groups).astype(signed), rows, guess)
 
-    # The float32 mean of many large rows is too coarse a guess, so their halves are taken apart.
+    # For many rows a float32 guess is too coarse, so divide the high and low 16 bits separately.
     if x.dtype.itemsize == 4 and (is_symbolic(x.shape[0]) or x.shape[0] > 2**12):
         half = np.array(2**16, x.dtype)
         (high, high_left), (low, low_left) = divided(x // half), divided(x % half)

@@ -1,22 +1,20 @@
 """`Segments`: a grouping of rows that knows its number of segments."""
 
 import dataclasses
-import functools
 import json
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jax.typing import ArrayLike
 
 from jaxops._arguments import concrete, read_array
 from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
 from jaxops._dispatch import in_plain_jax
-from jaxops._segment import meshes
 from jaxops._segment.indices import as_indices, as_size, infer_num_segments, to_int32
 from jaxops._segment.keys import number_keys
+from jaxops._segment.reports import report
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +74,7 @@ class Segments:
             # A length beyond the rows is cut to one more than them, which `checkify` still sees.
             most = rows if is_symbolic(rows) else min(rows + 1, MAX_ROWS)
             lengths = to_int32(array, most)
-            _report(f"{op}: lengths must not be negative.", jnp.all(lengths >= 0))
+            report(f"{op}: lengths must not be negative.", jnp.all(lengths >= 0))
             ends = jnp.cumsum(lengths.clip(0, jnp.int32(most)))
             return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
         _check_not_negative(op, "lengths", values)
@@ -188,16 +186,8 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
         rising = jnp.all(offsets[:-1] <= offsets[1:])
         within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
         message = f"{op}: {name} must describe rows in order, from 0 up to num_rows={rows}."
-        _report(message, rising & within)
+        report(message, rising & within)
     return Segments(_label_rows(offsets, rows), offsets.shape[0] - 1, True)
-
-
-def _report(message: str, is_fine: jax.Array) -> None:
-    """Lets `checkify` report traced values that get clipped. Without it, no code is made."""
-    if not in_plain_jax():  # converters do not know the primitive
-        # Its `vmap` rule sorts along the batch, which an explicit mesh axis forbids.
-        report = functools.partial(checkify.debug_check, msg=message)
-        meshes.on_mesh("checkify", report, [is_fine], None, lambda: jax.P())
 
 
 @jax.jit(static_argnums=1)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _kernels as kernels
-from jaxops._arrays import over_features
+from jaxops._arrays import is_symbolic, over_features
 from jaxops._dispatch import Context
 from jaxops._kernels import Grouping
 from jaxops._segment import vjp
@@ -61,10 +61,12 @@ def enforce(ctx: Context, check: kernels.Check) -> jax.Array:
 
     Add the zero to something that the results depend on, or the check is removed as dead code.
     """
+    if not is_symbolic(check.segments) and check.segments == 0:  # no result has room for the zero
+        raise check.impossible(ctx.op, "a program with an empty result")
     count, mesh = check.ids[None], jax.sharding.get_abstract_mesh()
     # If one device of a `shard_map` failed alone, the others would hang in their next collective.
     if axes := tuple(name for name in mesh.manual_axes if mesh.shape[name] > 1):
         count = jax.lax.pmax(jax.lax.stop_gradient(count), axes)
-    if ctx.implementation == "native":  # a check may run wherever it can
+    if ctx.implementation == "native":  # which must not fail where only XLA can check
         ctx = ctx.replace(implementation=None)
     return ctx.run(check.replace(ids=count))[0][0]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._vision.linear import linear_op, with_transpose
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -18,7 +18,7 @@ class Exchange(NamedTuple):
 
     channel: int
     time: int | None
-    target: Target
+    platform: Platform
 
 
 class Flags(NamedTuple):
@@ -40,7 +40,7 @@ def _backward(move: Exchange, flags: Flags, cotangents: Pair) -> Pair:
     out, kept = cotangents
     delayed, rest = _split(out, kept.shape[move.channel], move.channel)
     # `with_transpose` uses `custom_linear_solve`, which fails in Pallas and on `reduced` shardings.
-    can_pair = move.target is not Target.PALLAS and not jax.typeof(out).sharding.spec.reduced
+    can_pair = move.platform is not Platform.LITERAL and not jax.typeof(out).sharding.spec.reduced
     if flags.active is not None and can_pair:
         cache, head = _rewound_exactly(move, flags, delayed, kept)
     else:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._autodiff import vary_together
 from jaxops._vision.linear import linear_op, with_transpose
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 
 Ids = jax.Array | None
 
@@ -20,11 +20,11 @@ class Move(Protocol):
     """A hashable description of a linear map that keeps its operand's shape and dtype."""
 
     @property
-    def target(self) -> Target:
+    def platform(self) -> Platform:
         """What the move will run on."""
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
-        """Returns the moved array, as the composition that suits the target. Ids may steer it."""
+        """Returns the moved array, as the composition that suits the platform. Ids may steer it."""
 
     def opposite(self) -> Self:
         """Returns the transpose of this move."""
@@ -40,9 +40,9 @@ def movement(name: str) -> Callable[[Move, ArrayLike, ArrayLike | None], jax.Arr
     return jax.jit(call, static_argnums=0)
 
 
-def transpose(x: jax.Array, order: Sequence[int], moved: int, target: Target) -> jax.Array:
+def transpose(x: jax.Array, order: Sequence[int], moved: int, platform: Platform) -> jax.Array:
     """Permutes the axes of `x`, of which `moved` is one that changes its place."""
-    if not target.is_cpu or jax.__version_info__ < (0, 11) or _nans_would_change(target, x):
+    if not platform.is_cpu or jax.__version_info__ < (0, 11) or _nans_would_change(platform, x):
         return x.transpose(order)
     # On JAX 0.12, a bare transpose takes up to 18 times as long as a copy. Between two reversals
     # that cancel, it compiles as one fused loop.
@@ -52,7 +52,7 @@ def transpose(x: jax.Array, order: Sequence[int], moved: int, target: Target) ->
 def _forward(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
     # Converters do not know `with_transpose`. So use it only where `linear_transpose` could not get
     # through the move itself: for a bitcast, and for `auto_axes`.
-    if _nans_would_change(move.target, x) or _is_sharded(ids, x):
+    if _nans_would_change(move.platform, x) or _is_sharded(ids, x):
         return _paired(move, ids, x)
     return _moved(move, ids, x)
 
@@ -61,7 +61,7 @@ def _backward(move: Move, ids: Ids, cotangent: jax.Array) -> jax.Array:
     # `linear_op` transposes this twice. Left to JAX, that turns a gather into a slow scatter, a
     # select into a sum that loses the sign of zero, and a pad into one that sends more frames
     # between devices. Pallas cannot lower `with_transpose`, and its forms have none of those.
-    if move.target is not Target.PALLAS:
+    if move.platform is not Platform.LITERAL:
         return _paired(move.opposite(), ids, cotangent)
     return _forward(move.opposite(), ids, cotangent)
 
@@ -100,14 +100,14 @@ def _on_bits(move: Move, x: jax.Array, ids: Ids) -> jax.Array:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         words = move.apply(jax.random.key_data(x), ids)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
-    if _nans_would_change(move.target, x):
+    if _nans_would_change(move.platform, x):
         return move.apply(x.view(f"uint{jnp.finfo(x.dtype).bits}"), ids).view(x.dtype)
     return move.apply(x, ids)
 
 
-def _nans_would_change(target: Target, x: jax.Array) -> bool:
+def _nans_would_change(platform: Platform, x: jax.Array) -> bool:
     """XLA's CPU back end widens float8 to move it, and bfloat16 too before JAX 0.12."""
-    if not (target.is_cpu and jnp.issubdtype(x.dtype, jnp.floating)):
+    if not (platform.is_cpu and jnp.issubdtype(x.dtype, jnp.floating)):
         return False
     if x.dtype == jnp.bfloat16:
         return jax.__version_info__ < (0, 12)

@@ -15,7 +15,7 @@ from jaxops._vision.layout import Layout, channels_last_hint, read_layout
 from jaxops._vision.linear import linear_op
 from jaxops._vision.meshes import unsplit
 from jaxops._vision.movement import transpose
-from jaxops._vision.target import Target, find_target
+from jaxops._vision.platforms import Platform, find_platform
 
 
 def pixel_shuffle(
@@ -103,7 +103,7 @@ class _Pixels:
     width: int
     factor: int
     convention: str
-    target: Target
+    platform: Platform
     enlarges: bool = True
 
     def apply(self, x: jax.Array) -> jax.Array:
@@ -124,7 +124,7 @@ class _Pixels:
         if self.factor in (2, 4) and not self.enlarges:  # XLA has fast CPU loops for these
             moved = split.transpose(order)
         else:
-            moved = transpose(split, order, old.index(_ROW), self.target)
+            moved = transpose(split, order, old.index(_ROW), self.platform)
         merged = [math.prod(sizes[part] for part in parts) for parts in after]
         return reshape(moved, merged, list(range(x.ndim)))
 
@@ -179,7 +179,7 @@ def _check(
     array = as_array(op, "x", x)
     layout = read_layout(op, "x", array.shape, data_format)
     factor = as_int(op, "factor", factor, minimum=1)
-    # Only an empty array has axes that any factor divides.
+    # Any factor divides an axis of size 0, so an empty array needs its own limit.
     if not is_symbolic(factor, *array.shape) and array.size == 0 and factor**2 > MAX_ROWS:
         raise ValueError(
             f"{op}: factor={factor} asks for squares of {factor**2} pixels, above the limit of "
@@ -198,5 +198,5 @@ def _check(
             f"{op}: {layout.description} needs one height axis and one width axis. Pass a "
             'data_format with one H and one W, such as "NCHW", "NHWC" or "CHW".'
         )
-    target = find_target(array, layout.channel)
-    return array, layout, _Pixels(layout.channel, height, width, factor, convention, target)
+    platform = find_platform(array, layout.channel)
+    return array, layout, _Pixels(layout.channel, height, width, factor, convention, platform)

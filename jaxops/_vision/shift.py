@@ -10,12 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice
+from jaxops._arrays import is_symbolic
 from jaxops._segment.segments import Segments
 from jaxops._vision.clips import read_clips
 from jaxops._vision.folds import CONVENTIONS, fold_edges
 from jaxops._vision.layout import read_layout
 from jaxops._vision.movement import Ids, movement
-from jaxops._vision.target import Target, find_target
+from jaxops._vision.platforms import Platform, find_platform
 
 
 def temporal_shift(
@@ -80,7 +81,7 @@ def temporal_shift(
     edges = fold_edges(op, x.shape[layout.channel], shift_ratio, convention, bool(causal))
     delay = 1 if causal or convention == "paddle" else -1
     time = layout.time or 0
-    move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, find_target(x, time))
+    move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, find_platform(x, time))
     return _shift(move, x, ids)
 
 
@@ -99,7 +100,7 @@ class _Shift:
     first: int
     second: int
     delay: int
-    target: Target
+    platform: Platform
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if not self.second and ids is None:
@@ -110,9 +111,9 @@ class _Shift:
         if x.shape[time] != self.frames:  # a lone clip keeps its rank, as TFLite pads only up to 5
             clips, ids = jax.tree.map(self._by_clip, (x, ids))
             time, channel = time + 1, channel + (channel > time)
-        # XLA's CPU back end concatenates along the innermost axis at half the speed of a copy.
+        # Up to JAX 0.12, a CPU concatenates along the innermost axis at half the speed of a copy.
         innermost = all(size == 1 for size in clips.shape[channel + 1 :])
-        selects = self.target is Target.CPU and innermost
+        selects = self.platform is Platform.CPU and innermost
         form = self._selected if selects else self._concatenated
         return form(clips, ids, time, channel).reshape(x.shape)
 
@@ -158,9 +159,9 @@ class _Shift:
     def _delayed(self, x: jax.Array, time: int, delay: int) -> jax.Array:
         # `lax.pad` stores no zeros, and on a mesh XLA exchanges one frame for it, where for a
         # concatenation it sends them all. But Pallas cannot pad, nor jax2onnx a symbolic shape.
-        if self.target is not Target.PALLAS and not any(map(jax.export.is_symbolic_dim, x.shape)):
-            # Pad and then slice. XLA's partitioner ignores a negative pad that has a replicated
-            # operand and a sharded result.
+        if self.platform is not Platform.LITERAL and not is_symbolic(*x.shape):
+            # Pad, then slice: on JAX 0.10 the partitioner ignores a negative pad that has
+            # a replicated operand and a sharded result.
             before, after = (1, 0) if delay > 0 else (0, 1)
             padding = [(before, after, 0) if i == time else (0, 0, 0) for i in range(x.ndim)]
             padded = lax.pad(x, lax.full_like(x, 0, shape=()), padding)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._arguments import as_array, as_int
 from jaxops._vision.layout import channels_last_hint, read_layout
 from jaxops._vision.movement import Ids, movement, transpose
-from jaxops._vision.target import Target, find_target
+from jaxops._vision.platforms import Platform, find_platform
 
 
 def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
@@ -66,14 +66,14 @@ class _Shuffle:
     axis: int
     groups: int
     size: int
-    target: Target
+    platform: Platform
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if 1 in (self.groups, self.size):
             return x
         # Along the last axis, a CPU transpose beats a gather only for counts that vectorise.
         vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or self.size in (2, 3)
-        if self.target.is_cpu and not vectorises and not jax.export.is_symbolic_dim(x.shape[-1]):
+        if self.platform.is_cpu and not vectorises and not jax.export.is_symbolic_dim(x.shape[-1]):
             return self._gathered(x)
         return self._transposed(x)
 
@@ -84,7 +84,7 @@ class _Shuffle:
         axis = self.axis
         matrices = x.reshape(*x.shape[:axis], self.groups, self.size, *x.shape[axis + 1 :])
         order = [*range(axis), axis + 1, axis, *range(axis + 2, matrices.ndim)]
-        return transpose(matrices, order, axis, self.target).reshape(x.shape)
+        return transpose(matrices, order, axis, self.platform).reshape(x.shape)
 
     def _gathered(self, x: jax.Array) -> jax.Array:
         # A bare gather gets a transposed memory layout, and so a second pass. One that is then
@@ -108,4 +108,4 @@ def _check(op: str, x: ArrayLike, groups: int, data_format: str) -> tuple[_Shuff
             f"{op}: groups={groups} does not divide the {channels} channels of "
             f"{layout.description}. Pass a divisor of {channels}.{hint}"
         )
-    return _Shuffle(layout.channel, groups, channels // groups, find_target(x, layout.channel)), x
+    return _Shuffle(layout.channel, groups, channels // groups, find_platform(x, layout.channel)), x

@@ -15,7 +15,7 @@ from jaxops._vision.exchange import Exchange, Flags, exchange
 from jaxops._vision.folds import CONVENTIONS, fold_edges
 from jaxops._vision.layout import Layout, read_layout
 from jaxops._vision.meshes import sharded_like, unsplit
-from jaxops._vision.target import find_target
+from jaxops._vision.platforms import find_platform
 
 Array = jax.Array | np.ndarray
 Axes = tuple[int, ...]
@@ -116,7 +116,7 @@ def checked_step(
     rows = () if layout.batch is None else (layout.batch,)
     reset = _read_flags(op, "reset", reset, frame, layout, layout.frame_axes, rows)
     active = _read_flags(op, "active", active, frame, layout, rows)
-    move = Exchange(layout.channel, layout.time, find_target(frame, layout.channel))
+    move = Exchange(layout.channel, layout.time, find_platform(frame, layout.channel))
     return _step(move, rows, layout.frame_axes, frame, cache, reset, active)
 
 

@@ -181,3 +181,22 @@ def test_both_branches_of_a_cond_may_use_one_layer():
 def test_a_call_that_streams_nothing_raises(model):
     with pytest.raises(ValueError, match="reaches no StreamingTemporalShift"):
         init_caches(model, CHUNK)
+
+
+class Both(Runs):
+    """One layer in a cond, which refuses a new variable, and one that `run` uses."""
+
+    def __init__(self, run):
+        super().__init__(run)
+        self.other = StreamingTemporalShift(1, "NC")
+
+    def __call__(self, x):
+        return in_a_cond(self.other, x), super().__call__(x)
+
+
+def test_a_cond_around_one_layer_does_not_hide_how_another_is_called():
+    with pytest.raises(ValueError, match=r"model\.shift twice"):
+        init_caches(Both(twice_through_remat), CHUNK)
+    stacked = nnx.vmap(lambda layer, x: layer(x), in_axes=(0, 1))
+    init_caches(model := Both(stacked), CHUNK)
+    assert caches(model) == [((4, 8), np.float32), ((3, 4, 8), np.float32)]

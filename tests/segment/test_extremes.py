@@ -24,7 +24,7 @@ def weighted_mean(x, weights, **options):
 def test_a_weighted_mean_has_its_gradient_at_any_scale_of_weights(backend):
     x = np.float32([1, 3])
     gradient = jax.jit(jax.grad(lambda d: weighted_mean(x, jnp.exp(-d), **backend)))
-    for distance in (-80, -46, 0, 46, 80):
+    for distance in (-85, -46, 0, 46, 80):
         np.testing.assert_allclose(gradient(np.float32([distance] * 2)), [0.5, -0.5], rtol=1e-6)
 
 
@@ -51,6 +51,16 @@ def test_squares_that_leave_the_range(backend):
         np.testing.assert_allclose(normalized, [-root, 0, root], atol=1e-6)
         np.testing.assert_allclose(slope, normalized / 3, atol=1e-6)
         np.testing.assert_allclose(turn * size / root, [-1 / 3, 2 / 3, -1 / 3], atol=1e-6)
+
+
+def test_normalising_the_largest_values(backend):
+    out = jaxops.segment_normalize(np.float32([-1.2e38, 1.2e38]), PAIR, **backend)
+    np.testing.assert_allclose(out, [-1, 1], rtol=1e-6)
+
+
+def test_a_weighted_mean_of_equal_values_is_that_value(backend):
+    options = {"weights": np.ones(3), "reduce": "weighted_mean", **backend}
+    assert jaxops.gather_reduce([7.0], [0] * 3, [0] * 3, 1, **options).item() == 7
 
 
 def test_a_tiny_spread_beside_eps(backend):

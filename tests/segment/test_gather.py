@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 
-from . import reference
+from . import catalogue, reference
 from .catalogue import assert_close
 
 NODES, EDGES, SEGMENTS, HEADS, FEATURES = 7, 30, 5, 2, 3
@@ -163,3 +163,25 @@ def test_the_gradient_of_half_precision_weights_in_a_weighted_mean(implementatio
 def test_weakly_typed_weights_keep_the_dtype_of_the_table():
     out = jaxops.gather_reduce(np.float16([3]), [0], [0], 1, weights=jnp.full(1, 0.5))
     np.testing.assert_array_equal(out, np.float16([1.5]), strict=True)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_a_weight_on_every_feature_of_many_edges(reduce, implementation):
+    inputs = catalogue.make_inputs(rows=3_000, segments=40, width=23)
+    operands, probe = (inputs.sources, inputs.ids, 40), inputs.segment_probe
+
+    @jax.jit
+    def results(table, weights):
+        options = {"reduce": reduce, "implementation": implementation}
+        out, pullback = jax.vjp(
+            lambda t, w: jaxops.gather_reduce(t, *operands, weights=w, **options), table, weights
+        )
+        return out, *pullback(probe)
+
+    options = {"reduce": reduce, "weights": inputs.x}
+    desired = (
+        reference.gather_reduce(inputs.table, *operands, **options),
+        *reference.gather_reduce_gradient(inputs.table, *operands, probe, **options),
+    )
+    for pair in zip(results(inputs.table, inputs.x), desired, strict=True):
+        catalogue.assert_close(*pair)

@@ -135,3 +135,28 @@ def test_checkify_reports_what_is_clipped(make, fine, faulty):
     assert checked(np.int32(fine))[0].get() is None
     for array in faulty:
         assert make.__name__ in checked(np.int32(array))[0].get()
+
+
+def test_checkify_reports_it_for_a_batch_too():
+    checked = checkify.checkify(jax.jit(jax.vmap(lambda array: Segments.from_lengths(array, 4))))
+    assert checked(np.int32([[1, 3], [2, 2]]))[0].get() is None
+    assert "num_rows=4" in checked(np.int32([[1, 3], [2, 3]]))[0].get()
+
+
+def test_a_program_with_traced_lengths_can_be_stored():
+    total = jax.jit(lambda lengths: jaxops.segment_sum(X, Segments.from_lengths(lengths, 4)))
+    stored = jax.export.export(total)(np.int32([1, 3])).serialize()
+    assert jax.export.deserialize(stored).call(np.int32([1, 3])).tolist() == [1, 9]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ids: jaxops.segment_to_dense(X, ids, 2, max_length=0),
+        lambda ids: jaxops.segment_from_dense(np.zeros((2, 0)), ids),
+        lambda ids: Segments.from_keys(ids, 0),
+    ],
+)
+def test_a_limit_of_zero_is_refused(call):
+    with pytest.raises(ValueError, match=r'=0.*overflow="drop"'):
+        jax.jit(call)(FITS)

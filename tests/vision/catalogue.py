@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 from tests.vision import reference
 
 SHAPE = (8, 12, 2, 12)  # four clips of two frames, with 12 channels in either layout
@@ -25,9 +25,9 @@ def aimed(call, target):
 
     def aimed_call(x):
         with (
-            mock.patch("jaxops._vision.pixel.find_target", return_value=target),
-            mock.patch("jaxops._vision.shift.find_target", return_value=target),
-            mock.patch("jaxops._vision.shuffle.find_target", return_value=target),
+            mock.patch("jaxops._vision.pixel.find_platform", return_value=target),
+            mock.patch("jaxops._vision.shift.find_platform", return_value=target),
+            mock.patch("jaxops._vision.shuffle.find_platform", return_value=target),
         ):
             return call(x)
 
@@ -74,7 +74,7 @@ MOVES = {
     "unshuffle": _shuffle(jaxops.channel_unshuffle, 4, "NHWC", 3),
     "shift": _shift("NCHW", [-1] * 3 + [1] * 3, seg_num=2),
     # The suite has four devices, so it would not otherwise meet the form for a lone CPU.
-    "shift_mit": _shift("NTWC", [1] * 3 + [-1] * 3, target=Target.CPU, convention="mit"),
+    "shift_mit": _shift("NTWC", [1] * 3 + [-1] * 3, target=Platform.CPU, convention="mit"),
 }
 OPS = MOVES | {"step": Op(_step_twice, _double_first_fold, _double_first_fold)}
 

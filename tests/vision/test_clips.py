@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxops import Segments, temporal_shift
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 from tests.vision.catalogue import aimed
 from tests.vision.reference import (
     assert_same_bits,
@@ -56,13 +56,13 @@ def compiled(target, **options):
 @pytest.mark.parametrize(
     ("target", "options", "offsets", "dtype"),
     [
-        (Target.CPU, {}, OFFSETS, np.float32),
-        (Target.CPU, {"convention": "mit"}, -OFFSETS, jnp.bfloat16),
-        (Target.CPU, {"causal": True, "shift_ratio": 1}, [-1] * 8, np.float32),
-        (Target.SPLIT_CPU, {"convention": "mit"}, -OFFSETS, np.float32),
-        (Target.SPLIT_CPU, {"shift_ratio": 0}, [], np.float32),
-        (Target.ACCELERATOR, {"causal": True, "shift_ratio": 0.75}, [-1] * 6, np.float32),
-        (Target.PALLAS, {}, OFFSETS, np.float32),
+        (Platform.CPU, {}, OFFSETS, np.float32),
+        (Platform.CPU, {"convention": "mit"}, -OFFSETS, jnp.bfloat16),
+        (Platform.CPU, {"causal": True, "shift_ratio": 1}, [-1] * 8, np.float32),
+        (Platform.SPLIT_CPU, {"convention": "mit"}, -OFFSETS, np.float32),
+        (Platform.SPLIT_CPU, {"shift_ratio": 0}, [], np.float32),
+        (Platform.ACCELERATOR, {"causal": True, "shift_ratio": 0.75}, [-1] * 6, np.float32),
+        (Platform.LITERAL, {}, OFFSETS, np.float32),
     ],
 )
 @hypothesis.settings(max_examples=8)

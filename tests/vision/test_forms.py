@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 import jaxops
-from jaxops._vision.target import Target, find_target
+from jaxops._vision.platforms import Platform, find_platform
 from tests.vision import reference
 from tests.vision.catalogue import SHAPE, aimed
 from tests.vision.reference import assert_same_bits, normal, random_bits
@@ -38,7 +38,7 @@ def names(function):
     return {primitive.name for primitive in primitives(jax.make_jaxpr(function)(X).jaxpr)}
 
 
-@pytest.mark.parametrize("target", Target)
+@pytest.mark.parametrize("target", Platform)
 def test_every_form_keeps_every_bit_in_both_modes(target):
     def all_ops(x):
         return (
@@ -74,32 +74,32 @@ def test_every_form_keeps_every_bit_in_both_modes(target):
 @pytest.mark.parametrize(
     ("platform", "devices", "kind", "target"),
     [
-        ("cpu", 1, AxisType.Auto, Target.CPU),
-        ("cpu", 2, AxisType.Auto, Target.SPLIT_CPU),
-        ("cpu", 2, AxisType.Explicit, Target.CPU),
-        ("gpu", 1, AxisType.Auto, Target.ACCELERATOR),
-        ("tpu", 2, AxisType.Auto, Target.ACCELERATOR),
+        ("cpu", 1, AxisType.Auto, Platform.CPU),
+        ("cpu", 2, AxisType.Auto, Platform.SPLIT_CPU),
+        ("cpu", 2, AxisType.Explicit, Platform.CPU),
+        ("gpu", 1, AxisType.Auto, Platform.ACCELERATOR),
+        ("tpu", 2, AxisType.Auto, Platform.ACCELERATOR),
     ],
 )
 def test_the_mesh_names_the_target(platform, devices, kind, target):
     with on(platform, devices, kind):
-        assert find_target(X, 0) == target
+        assert find_platform(X, 0) == target
 
 
 @pytest.mark.parametrize(
     ("backend", "device", "devices", "target"),
     [
-        ("cpu", None, 1, Target.CPU),
-        ("cpu", None, 4, Target.SPLIT_CPU),
-        ("gpu", None, 1, Target.ACCELERATOR),
-        ("gpu", "cpu", 1, Target.CPU),
+        ("cpu", None, 1, Platform.CPU),
+        ("cpu", None, 4, Platform.SPLIT_CPU),
+        ("gpu", None, 1, Platform.ACCELERATOR),
+        ("gpu", "cpu", 1, Platform.CPU),
     ],
 )
 def test_with_no_mesh_the_default_device_does(monkeypatch, backend, device, devices, target):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     monkeypatch.setattr(jax, "device_count", lambda platform: devices)
     with jax.default_device(device):
-        assert find_target(X, 0) == target
+        assert find_platform(X, 0) == target
 
 
 def test_one_jitted_function_takes_the_form_of_each_target_in_turn():
@@ -130,6 +130,22 @@ def test_a_layout_with_time_keeps_its_rank_which_tflite_limits():
 
 
 def test_the_only_mask_is_one_row_of_channels():
-    program = jax.jit(aimed(shift, Target.CPU)).lower(X).as_text()
+    program = jax.jit(aimed(shift, Platform.CPU)).lower(X).as_text()
     masks = re.findall(r"stablehlo\.(?:iota|compare).*(tensor<\w+>)$", program, re.MULTILINE)
     assert set(masks) == {"tensor<12xi32>", "tensor<12xi1>"}
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (lambda x: jaxops.channel_shuffle(x, 3, "NHWC"), {"reshape", "transpose"}),
+        (lambda x: jaxops.pixel_shuffle(x, 2, "NHWC"), {"reshape", "transpose"}),
+        (shift, {"reshape", "split", "broadcast_in_dim", "concatenate"}),
+    ],
+    ids=["shuffle", "pixel", "shift"],
+)
+@pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
+def test_plain_jax_traces_the_literal_form(op, expected, dtype):
+    with on("cpu"), jaxops.plain_jax():
+        jaxpr = jax.make_jaxpr(op)(X.astype(dtype)).jaxpr
+    assert {p.name for p in primitives(jaxpr)} - {"jit", "custom_jvp_call"} == expected

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 from tests.vision import reference
 from tests.vision.catalogue import MOVES, SHAPE, aimed, every_op
 from tests.vision.reference import assert_same_bits, normal
@@ -15,7 +15,7 @@ from tests.vision.reference import assert_same_bits, normal
 pytestmark = pytest.mark.onnx
 
 X, Y = normal((2, *SHAPE))
-every_target = pytest.mark.parametrize("target", [Target.CPU, Target.SPLIT_CPU, Target.ACCELERATOR])
+every_target = pytest.mark.parametrize("target", Platform)
 
 
 def convert(function, *inputs):

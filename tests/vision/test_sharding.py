@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._vision.target import Target
+from jaxops._vision.platforms import Platform
 from tests.vision import reference
 from tests.vision.catalogue import SHAPE, aimed, every_op, one_of_each
 from tests.vision.reference import assert_same_bits, normal
@@ -102,7 +102,7 @@ def test_a_replicated_clip_whose_result_spans_devices():
         (AxisType.Auto, "operand", "NTWC", None),
         (AxisType.Auto, "in_shardings", "NHWC", None),
         (AxisType.Auto, "mesh", "NCHW", None),
-        (AxisType.Auto, "mesh", "NHWC", Target.ACCELERATOR),
+        (AxisType.Auto, "mesh", "NHWC", Platform.ACCELERATOR),
         (AxisType.Explicit, "mesh", "NHWC", None),
         (AxisType.Explicit, "operand", "NTWC", None),
     ],

@@ -3,29 +3,31 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._backends import ffi
 from jaxops._backends.cpu.dtypes import DTYPES, readable, table_dtype
 from jaxops._dispatch import Context
 from jaxops._kernels import (
     EdgeContraction,
+    Extremum,
     Kernel,
-    Ordering,
     Rank,
     Reduction,
+    SortKernel,
     Top,
 )
 
 # Up to this many values XLA wins, above all in a loop, which it compiles as one piece of code.
 _TINY = 1024
-# The loops share rows among threads, not features, so XLA adds fewer rows than this as fast.
+# Below this many rows XLA sums as fast: the C++ splits rows among threads, not features.
 _FEW = 32
 # XLA fuses a broadcast into its reader. Ours wins only from this size on, by using huge pages.
 _HUGE = 4 << 20
 # XLA's sort wins up to this many values, and beyond this many segments for each row.
 _TINY_SORT = 8
 _SPARSE = 16
-# For up to this many best rows, XLA's round for each wins on tiny inputs and very short segments.
+# For k up to this, XLA's top-k by k passes wins on tiny inputs and very short segments.
 _FEW_ROUNDS = 8
 
 
@@ -61,17 +63,22 @@ def is_faster_on_edges(kernel: EdgeContraction | Reduction) -> bool:
         is_sum = isinstance(kernel, EdgeContraction) and not terms.has_winner_mask
         # XLA combines narrow integers as they are.
         return readable(terms.wide) == terms.wide and not (is_sum and edges < _FEW)
-    weights = terms.shape if terms.output == "weights" else getattr(terms.weights, "shape", ())
-    if math.prod(weights) == edges * width > edges:
-        return False  # the loops take one weight at a time, so one for each feature is slow
-    # XLA converts only the rows that it reads, and shares each table on its own under `vmap`.
+    weights = terms.weights
+    by_feature = terms.shape if terms.output == "weights" else getattr(weights, "shape", ())
+    if math.prod(by_feature) == edges * width > edges:
+        # Only plain sums have a loop for a weight on every feature, and it reads them as float32.
+        dtype = terms.dtype if weights is None else weights.dtype
+        if isinstance(kernel, Extremum) or terms.has_winner_mask or dtype != np.float32:
+            return False
+    # The C++ needs a copy of a table of another dtype, or of one that `vmap` shares while it maps
+    # another of the same index. XLA needs neither.
     tables = [array for name, array in terms.operands().items() if name in ffi.TABLES]
     if any(ffi.is_shared_in_part(terms, table) for table in tables):
         return False
     return sum(t.size for t in tables if t.dtype != table_dtype(terms)) <= edges * width
 
 
-def is_faster_to_order(k: Ordering) -> bool:
+def is_faster_to_order(k: SortKernel) -> bool:
     """XLA sorts slowly, but needs no sort for a few best rows, and is quick on empty segments."""
     rows = k.ids.shape[-1]
     if isinstance(k, Top) and k.count <= _FEW_ROUNDS:

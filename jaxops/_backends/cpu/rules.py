@@ -33,7 +33,7 @@ def call(handler: str, k: Kernel, types: Types | None = None, **attributes: Any)
     return [result.reshape(like.shape) for result, like in zip(results, types, strict=True)]
 
 
-# The products are XLA's. These loops only find which rows share a matrix.
+# XLA does the matrix products. C++ only groups the rows that share a matrix.
 register(kernels.Matmul)(
     sparse.on_used_rows(sparse.xla_converts)(functools.partial(matmul, backend=CPU))
 )

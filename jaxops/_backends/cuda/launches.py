@@ -71,10 +71,10 @@ def dot(arrays: Arrays, sizes: Sizes, heads: int) -> jax.Array:
     if 0 in (edges, *sizes):
         return jnp.zeros((edges, heads), np.float32)
     threads, vector = tuning.TILES.threads, _vector(arrays, width // heads)
-    bits = _lane_bits(width // heads // vector)
+    bits = _log2_lanes(width // heads // vector)
     image = toolchain.image(Variant("dot", _dtypes(arrays), threads, vector))
     results = {"out": jax.ShapeDtypeStruct((edges, heads), np.float32)}
-    words = {**sizes._asdict(), "edges": edges, "heads": heads, "lane_bits": bits}
+    words = {**sizes._asdict(), "edges": edges, "heads": heads, "log2_lanes": bits}
     blocks = -(-(edges * heads << bits) // threads)
     return library.launch(image, blocks, threads, arrays, results, words)["out"]
 
@@ -84,7 +84,7 @@ def _level(arrays: Arrays, term: Term, combine: Combine, words: dict[str, int]) 
     tiles, edges, out = tuning.TILES, arrays["ids"].size, arrays["out"]
     copies, _, width = out.shape
     variant = _variant(arrays, width, term, combine)
-    bits = _lane_bits(width // variant.vector)
+    bits = _log2_lanes(width // variant.vector)
     strips = -(-width // (variant.vector << bits))
     count = -(-edges // (tiles.threads * variant.rows >> bits))
     results = _types({name: arrays[name] for name in ("out", "hubs") if name in arrays})
@@ -92,7 +92,7 @@ def _level(arrays: Arrays, term: Term, combine: Combine, words: dict[str, int]) 
         results["carry_ids"] = jax.ShapeDtypeStruct((2 * count,), np.int32)
         results["carry"] = jax.ShapeDtypeStruct((2 * count, width), out.dtype)
     words = {**words, "edges": edges, "heads": _heads(arrays)}
-    words |= {"lane_bits": bits, "strips": strips, "copies": copies}
+    words |= {"log2_lanes": bits, "strips": strips, "copies": copies}
     image = toolchain.image(variant)
     return library.launch(image, count * strips, tiles.threads, arrays, results, words)
 
@@ -155,5 +155,5 @@ def _rows(arrays: Arrays, vector: int, weight_per_column: bool) -> int:
     return max(rows // 2, 4) if loaded > tiles.bytes_per_lane else rows
 
 
-def _lane_bits(vectors: int) -> int:
+def _log2_lanes(vectors: int) -> int:
     return (min(vectors, tuning.TILES.lanes) - 1).bit_length()

@@ -10,7 +10,7 @@ class Tiles(NamedTuple):
     threads: int = 256
     # The most lanes that share a row, up to 32. A wider row is split over several blocks.
     lanes: int = 32
-    # The edges that a group of lanes takes, from 4 up: where a lane has 1 or 2 columns, and more.
+    # Edges per group of lanes, at least 4. "Narrow" is for 1 or 2 columns per lane.
     narrow_rows: int = 16
     wide_rows: int = 8
     # Those are halved where a lane would load more than this. At 896 bytes, registers spill.

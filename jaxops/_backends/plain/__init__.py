@@ -38,13 +38,13 @@ from jaxops._kernels import (
     Kernel,
     Matmul,
     Mean,
-    Ordering,
     Product,
     Rank,
     Results,
     Select,
     Softmax,
     SoftmaxJacobian,
+    SortKernel,
     Top,
     Variance,
 )
@@ -160,13 +160,13 @@ def _select(k: Top | Select, ctx: Context) -> Results:
     return [_for_each_feature(k, lambda order: where(exists, _read(order, starts + places), -1))]
 
 
-def _starts(k: Ordering) -> tuple[jax.Array, jax.Array]:
+def _starts(k: SortKernel) -> tuple[jax.Array, jax.Array]:
     """Where each segment starts among the sorted rows, and how many rows it has."""
     counts = _combine("sum", k.real().astype(np.int32), k.ids, k.segments)
     return jnp.cumsum(counts, dtype=np.int32) - counts, counts
 
 
-def _for_each_feature(k: Ordering, answer: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _for_each_feature(k: SortKernel, answer: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """Hands `answer` the rows in order of segment and value, from one stable sort for each key."""
     owners = where(k.real(), k.ids, MAX_ROWS)
 

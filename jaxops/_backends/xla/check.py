@@ -23,7 +23,7 @@ def check(k: Check, ctx: Context) -> Results:
         raise ValueError(message.format(int(count)))
 
     call = functools.partial(_callback_p.bind, function=fail)
-    if "tpu" in ctx.platforms:  # which has no callback on every device
+    if "tpu" in ctx.platforms:  # where JAX cannot call back from each device
         call = functools.partial(jax.pure_callback, fail, jax.ShapeDtypeStruct((), np.int32))
     count = k.ids.max(initial=0)
     return [jnp.full_like(k.ids, jax.lax.cond(count > k.segments, call, jnp.zeros_like, count))]

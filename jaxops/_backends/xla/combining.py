@@ -58,7 +58,7 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
     is_long = not is_fixed or plain.count > tuning.LONGEST_BLOCK
     drifts = rounds and op == "sum" and jnp.finfo(like.dtype).bits == 32 and is_long
     is_sorted = k.order == "sorted" and onto(k) == "ids" and not plain.shared
-    # A CPU can afford to distrust the order, which a caller may have changed by hand.
+    # Sampling is cheap on a CPU, and stays accurate if a caller has shuffled "sorted" ids.
     spares: type[Spares] = SortedSpares if is_sorted and not ctx.on_cpu else SampledSpares
     is_gradient = onto(k) == "sources" and is_fixed and plain.count >= tuning.DOUBLE_EDGES * size
 

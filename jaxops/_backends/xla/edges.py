@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import expand, in_range, is_symbolic
-from jaxops._backends.indexing import carried, positions, take
+from jaxops._backends.indexing import loop_carry_dtype, positions, take
 from jaxops._backends.xla import tuning
 from jaxops._dispatch import Context
 from jaxops._kernels import EdgeContraction
@@ -95,7 +95,7 @@ class Edges:
         if like.size == 0:
             return jnp.zeros(like.shape, like.dtype)
         out = jnp.zeros(
-            like.shape, like.dtype if self.whole.sources is None else carried(like.dtype)
+            like.shape, like.dtype if self.whole.sources is None else loop_carry_dtype(like.dtype)
         )
         return self.fold(step, self._split(out)).reshape(like.shape).view(like.dtype)
 

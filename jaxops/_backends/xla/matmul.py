@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxops._arrays import in_range, is_symbolic, where
 from jaxops._backends import compositions
-from jaxops._backends.indexing import carried, positions, scatter, take
+from jaxops._backends.indexing import loop_carry_dtype, positions, scatter, take
 from jaxops._backends.xla import tuning
 from jaxops._dispatch import Backend, Context
 from jaxops._kernels import Count, Cumsum, Grouping, Kernel, Matmul, Results, Run, total
@@ -79,7 +79,7 @@ def _in_blocks(k: Matmul, run: Run, ctx: Context) -> jax.Array:
     if k.matrices is None:
         out = jnp.zeros(k.shape, k.wide)
     else:
-        out = jnp.zeros((rows, k.shape[1]), carried(k.dtype))
+        out = jnp.zeros((rows, k.shape[1]), loop_carry_dtype(k.dtype))
     # A trip count that depends on the ids needs a host sync on a GPU, and a collective on a mesh.
     is_dynamic = ctx.on_cpu and ctx.devices == 1
     out = lax.fori_loop(0, -(-used // group) if is_dynamic else steps, step, out)
@@ -92,7 +92,7 @@ def _sizes(k: Matmul, ctx: Context) -> tuple[int, int]:
     if is_symbolic(rows, k.segments, inner, outer):
         return tuning.SYMBOLIC_BLOCK, tuning.SYMBOLIC_CHUNKS
     budget = tuning.CPU_CHUNK if ctx.on_cpu else tuning.ACCELERATOR_CHUNK
-    # Long blocks spare copies of the matrices, and short ones spare work on empty rows.
+    # Long blocks gather fewer matrices, and short ones multiply fewer padding rows.
     mean = max(rows // k.segments, 1)
     length = min(mean, 16 * math.isqrt(mean), tuning.LONGEST_PRODUCT)
     length = 1 << length.bit_length() - 1

@@ -9,7 +9,7 @@ from jaxops._arrays import MAX_ROWS, identity, in_range, is_symbolic
 from jaxops._backends.indexing import positions, scatter, take
 from jaxops._backends.xla import tuning
 from jaxops._dispatch import Context
-from jaxops._kernels import Ordering, Rank, Results, Select, Top
+from jaxops._kernels import Rank, Results, Select, SortKernel, Top
 
 
 def within_segments(k: Rank | Top | Select, ctx: Context) -> Results:
@@ -45,7 +45,7 @@ def _ordered(k: Rank | Top | Select, ctx: Context) -> jax.Array:
     return jnp.moveaxis(jnp.where(exists, found, -1), k.axis + 1, -1)
 
 
-def _keys(k: Ordering) -> jax.Array:
+def _keys(k: SortKernel) -> jax.Array:
     """Integers that rise in the order asked for. NaN has the lowest, and both zeros the same."""
     if jnp.issubdtype(k.x.dtype, jnp.integer):
         return ~k.x if k.descending else k.x

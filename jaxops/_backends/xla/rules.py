@@ -111,8 +111,8 @@ def _extremum_by_keys(k: Extremum, like: jax.ShapeDtypeStruct, edges: Edges) -> 
         return jnp.where(jnp.isnan(values), highest, reorder(values.view(integer)))
 
     best = accumulate("max", like.update(dtype=integer), edges, keys)
-    # With `best == lowest`, XLA would share that constant with the scatter's initial table, and
-    # so keep a second table.
+    # With `best == lowest`, XLA's GPU back end (as of JAX 0.12) would share that constant with the
+    # scatter's initial table, and so keep a second table.
     return jnp.where(best <= lowest + 1, k.fill.to(wide), signed(reorder(best).view(wide)))
 
 

@@ -67,7 +67,7 @@ class SampledSpares:
         buckets = lax.select_n(level, *self._lookups(owners, entries))
         empty = jnp.full((*index.shape[:-1], sum(self.sizes)), -1, np.int32)
         self.directory = scatter("max", empty, jnp.where(owners < 0, -1, buckets), entries)
-        # Most samples of a hub are never found. On a GPU their rows of zeros would queue on it.
+        # Disown the spare rows that no lookup reaches: on a GPU, adding their zeros contends.
         found = [take(self.directory, b) == places for b in self._lookups(sampled, places)]
         self.owners = jnp.where(functools.reduce(operator.or_, found), sampled, -1)
 

@@ -8,15 +8,16 @@ SERIAL_ROWS = 1024
 LONGEST_BLOCK = 4096
 SPARE_STRIDE = 128  # for unsorted ids, one edge in this many has a spare row
 
-# A CPU uses spare rows only if HUB_HITS ids are equal among one in HUB_STRIDE. A segment of 10,000
-# rows escapes that with a chance of 1e-7, and one of 256 rows causes it with a chance of 1e-9.
+# A CPU samples one id in HUB_STRIDE, and uses spare rows only if HUB_HITS samples are equal.
+# It misses a segment of 10,000 rows with probability 1e-7, and flags one of 256 with 1e-9.
 HUB_STRIDE = 256
 HUB_HITS = 12
 
 # An NVIDIA GPU sums the gradient of a table in float64, if it has this many edges for each row.
 DOUBLE_EDGES = 8
 
-# Unsorted ids are dealt over copies of the table, so that a slot gets this many rows on average.
+# Against rounding drift and GPU atomic contention, rows are scattered into copies of the table, so
+# that each row of each copy receives this many on average.
 # Fewer than FEWEST_COPIES are not worth the pass that joins them.
 ROWS_PER_SLOT = 64
 FEWEST_COPIES = 4

@@ -12,7 +12,7 @@ JAXOPS_INLINE inline int64_t run_end(const int32_t* ids, int64_t edge, int64_t l
 #if defined(__AVX2__)
   for (; edge + 16 <= limit; edge += 16) {
     prefetch<1>(ids + edge, kIndexAhead);
-    auto same = [&](int64_t at) JAXOPS_INLINE { return lane_bits(load<8>(ids + at) == id); };
+    auto same = [&](int64_t at) JAXOPS_INLINE { return movemask(load<8>(ids + at) == id); };
     const int both = same(edge) | same(edge + 8) << 8;
     if (both != 0xffff) return edge + __builtin_ctz(~both);
   }

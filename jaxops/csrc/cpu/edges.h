@@ -7,7 +7,7 @@
 namespace jaxops {
 namespace {
 
-// Winner masks and dot products arise only in derivatives.
+// Only floating-point types have loops for winner masks and dot products.
 template <class T> constexpr bool kHasGradient = !std::is_integral_v<T>;
 
 // How many edges ahead a row is prefetched.

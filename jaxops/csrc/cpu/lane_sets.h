@@ -20,27 +20,16 @@ JAXOPS_INLINE inline Lane<V> fold(V v, Pair pair) {
   else return fold<V, Pair, kBy / 2>(pair(v, rotate<kBy>(v)), pair);
 }
 
-// Bit i says whether lane i is set.
-template <class V>
-JAXOPS_INLINE inline uint64_t bits_of(V mask) {
-#if defined(__AVX2__)
-  if constexpr (sizeof mask[0] == 4) return _mm256_movemask_ps((__m256)mask);
-  else return _mm256_movemask_pd((__m256d)mask);
-#else
-  return sum_lanes(mask & build<V>([](int i) JAXOPS_INLINE { return 1 << i; }));
-#endif
-}
-
-// Visits each index of [begin, end) whose lane `test` sets, with one mispredicted branch for 64.
+// Visits each index of [begin, end) that `test` selects, collecting 64 results at a time.
 template <int kStep, class Test, class Visit>
 JAXOPS_INLINE inline void for_each_set(int64_t begin, int64_t end, Test test, Visit visit) {
   for (; begin < end; begin += 64) {
     uint64_t bits = 0;
     if (end - begin >= 64) {
 #pragma GCC unroll 8
-      for (int i = 0; i < 64; i += kStep) bits |= bits_of(test(begin + i)) << i;
+      for (int i = 0; i < 64; i += kStep) bits |= movemask(test(begin + i)) << i;
     } else {
-      for (int i = 0; i < end - begin; i += kStep) bits |= bits_of(test(begin + i)) << i;
+      for (int i = 0; i < end - begin; i += kStep) bits |= movemask(test(begin + i)) << i;
       bits &= (uint64_t{1} << (end - begin)) - 1;
     }
     for (; bits; bits &= bits - 1) visit(begin + __builtin_ctzll(bits));

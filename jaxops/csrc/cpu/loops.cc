@@ -1,5 +1,6 @@
 // The vector loops for one type and one instruction set. CMakeLists.txt compiles this file for each
 // pair, which JAXOPS_TYPE and JAXOPS_ISA name.
+#include "column_weights.h"
 #include "moments.h"
 #include "runs.h"
 #include "scatter.h"
@@ -47,7 +48,10 @@ constexpr Loops loops_for() {
   loops.reducer = reducer_for<T>, loops.broadcast = broadcast<T>;
   if constexpr (kHasGradient<T>) loops.dot = dot<T>;
   if constexpr (std::is_floating_point_v<T>) loops.softmax = kSoftmax<T>;
-  if constexpr (std::is_same_v<Acc<T>, float>) loops.moments = moments<T>;
+  if constexpr (std::is_same_v<Acc<T>, float>) {
+    loops.moments = moments<T>;
+    loops.scatter_weighted = scatter_weighted<T>, loops.multiply_rows = multiply_rows<T>;
+  }
   return loops;
 }
 

@@ -13,7 +13,7 @@ constexpr int64_t kBlock = 2048;  // keys that stay in the L1 cache
 // The loops may read and write this many entries beyond the end of a buffer.
 constexpr int64_t kSlack = 16;
 
-// The rows of a segment: `size` consecutive ones, or entries of a list of rows.
+// The rows of a segment: [first, first + size) of the rows themselves, or of `Sort::list`.
 struct Span {
   int32_t first, size;
 };

@@ -41,7 +41,11 @@ void over_edges(const Call& call, const Work& w, EdgeLoop loop) {
 }
 
 void over_segments(const Call& call, const Work& w) {
-  if (w.out.rows > 0) Reduction(w, loops(w.type).reducer(w.op), Workers(call)).run();
+  Reducer reducer = loops(w.type).reducer(w.op);
+  if (w.op == Op::kSum && w.weighs_columns() && loops(w.type).scatter_weighted) {
+    reducer.runs = nullptr, reducer.scatter = loops(w.type).scatter_weighted;
+  }
+  if (w.out.rows > 0) Reduction(w, reducer, Workers(call)).run();
 }
 
 Op op_named(std::string_view name) {
@@ -67,7 +71,9 @@ void dot(const Call& call) {
   const Array products = call.result(0);
   Work w = contraction(call, products);
   w.other = call.operand("y").by(call.operand("ids")), w.heads = products.columns;
-  if (w.heads > 0) over_edges(call, w, loops(w.type).dot);
+  const Loops& own = loops(w.type);
+  const bool by_column = w.weighs_columns() && own.multiply_rows;
+  if (w.heads > 0) over_edges(call, w, by_column ? own.multiply_rows : own.dot);
 }
 
 // The softmax of x or, given that softmax as `shares`, its Jacobian times x. It works in the

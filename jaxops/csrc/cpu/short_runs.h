@@ -68,7 +68,7 @@ struct Window {
     int64_t found = 0;
     for (int64_t e = 0; e < count; e += kIds, next += kIds) {
       const Ids here = load<kIds>(ids + e), after = load<kIds>(ids + e + 1);
-      const int changes = lane_bits(after != here);
+      const int changes = movemask(after != here);
       write<8>(ends + found, read<Places, 8>(kSetBits.places[changes]) + next);
       faults |= after < here, found += kSetBits.counts[changes];
     }
@@ -76,7 +76,7 @@ struct Window {
       const Ids rows = load<kIds>(sources + e);
       faults |= (rows < 0) | (rows >= static_cast<int32_t>(w.in.rows));
     }
-    if (lane_bits(faults) != 0 || found * longest < count) return false;
+    if (movemask(faults) != 0 || found * longest < count) return false;
     begin = from, end = from + ends[found - 1], runs = found;
     is_tiny = by_edge || found * kTinyRun > count;
     return true;

@@ -163,7 +163,7 @@ class Sorter {
         auto pack = [&](int64_t i, uint64_t inside) JAXOPS_INLINE {
           const V next = vector_at<V>(keys + i),
                   own = members ? vector_at<V>(members + i) : numbers;
-          const uint64_t set = bits_of(passes(next)) & inside;
+          const uint64_t set = movemask(passes(next)) & inside;
           const __m256i from = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kPackings.lanes[set]));
           write<8>(kept + count, (V)_mm256_permutevar8x32_epi32((__m256i)next, from));
           write<8>(kept_members + count, (V)_mm256_permutevar8x32_epi32((__m256i)own, from));
@@ -183,7 +183,7 @@ class Sorter {
     return count;
   }
 
-  // Takes whole vectors of keys, and counts from 1.
+  // The n-th lowest key, where n = 1 is the minimum. `size` is a whole number of vectors.
   JAXOPS_INLINE static Key nth_lowest(const Key* keys, int64_t size, int64_t n) {
     V found = splat<V>(kLowest);
     for (int64_t i = 0; i < size; i += kStep) {

@@ -1,11 +1,11 @@
-// Spares a call with a result for each row a table for segments that have no rows.
+// Renumbers sparse ids, so that scratch tables need no rows for empty segments.
 #pragma once
 
 #include "tasks.h"
 
 namespace jaxops {
 
-// The ids as they are or, where segments outnumber rows, those that occur numbered from 0 in order.
+// The ids or, with over twice as many segments as rows, their ranks among the ids that occur.
 struct UsedSegments {
   UsedSegments(Scratch& scratch, const Array& given, int64_t segments)
       : ids(given.as<int32_t>()), count(segments) {

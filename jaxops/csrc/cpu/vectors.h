@@ -73,11 +73,13 @@ JAXOPS_INLINE inline auto sum_lanes(V v) {
 }
 
 // Bit i says whether lane i of a comparison's result is set.
-JAXOPS_INLINE inline int lane_bits(Vec<int32_t> mask) {
+template <class V>
+JAXOPS_INLINE inline uint64_t movemask(V mask) {
 #if defined(__AVX2__)
-  return _mm256_movemask_ps((__m256)mask);
+  if constexpr (sizeof mask[0] == 4) return _mm256_movemask_ps((__m256)mask);
+  else return _mm256_movemask_pd((__m256d)mask);
 #else
-  return sum_lanes(mask & Vec<int32_t>{1, 2, 4, 8});
+  return sum_lanes(mask & build<V>([](int i) JAXOPS_INLINE { return 1 << i; }));
 #endif
 }
 
@@ -180,8 +182,7 @@ JAXOPS_INLINE inline void store_tally(int32_t* to, Mask<T> tally) {
   write<kValid>(to, __builtin_convertvector(tally, typename VectorOf<int32_t, kLanes<T>>::type));
 }
 
-// Whether users run this instruction set. Every x86 processor since 2013 has AVX2, so there the
-// 16-byte loops serve only older ones, and tests of the code that Arm runs.
+// False for the 16-byte loops on x86, which serve only CPUs without AVX2 and tests of Arm's code.
 #if defined(__x86_64__) && !defined(__AVX2__)
 constexpr bool kIsMainstream = false;
 #else

@@ -43,6 +43,10 @@ struct Work {
   int32_t* tallies = nullptr;  // the second result of kMaxCount and kMaxFirst
   int32_t* counts = nullptr;   // the second result of a mean
 
+  __attribute__((always_inline)) bool weighs_columns() const {
+    return heads == width && width > 1 && !winner.data;
+  }
+
   // Whether a reduction's error grows with the number of terms that are added in turn.
   __attribute__((always_inline)) bool rounds() const {
     return op == Op::kSum && type != Type::kI32 && type != Type::kI64;
@@ -105,6 +109,8 @@ struct SoftmaxLoops {
 struct Loops {
   Reducer (*reducer)(Op);
   EdgeLoop broadcast, dot;
+  decltype(Reducer::scatter) scatter_weighted;  // these two take a weight for every column
+  EdgeLoop multiply_rows;
   SoftmaxLoops softmax;
   MomentsLoop moments;
 };

@@ -1,9 +1,9 @@
 // Adds up the terms of each edge, head by head. A group of lanes takes one head of one edge.
 
 extern "C" __global__ void __launch_bounds__(kThreads) jaxops_kernel(const Arguments a) {
-  const int lane_bits = int(a.lane_bits), lanes = 1 << lane_bits;
+  const int log2_lanes = int(a.log2_lanes), lanes = 1 << log2_lanes;
   const int member = threadIdx.x & (lanes - 1);
-  const int64 item = (int64(blockIdx.x) * kThreads + threadIdx.x) >> lane_bits;
+  const int64 item = (int64(blockIdx.x) * kThreads + threadIdx.x) >> log2_lanes;
   const bool active = item < a.edges * a.heads;
 
   float sum = 0;

@@ -121,10 +121,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) jaxops_kernel(const Ar
   __shared__ bool warp_closed[kWarps];
 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int lane_bits = int(a.lane_bits), lanes = 1 << lane_bits;
+  const int log2_lanes = int(a.log2_lanes), lanes = 1 << log2_lanes;
   const int member = lane & (lanes - 1), first = lane - member;
   const unsigned tile = blockIdx.x / unsigned(a.strips), strip = blockIdx.x % unsigned(a.strips);
-  const unsigned group = tile * (kThreads >> lane_bits) + (threadIdx.x >> lane_bits);
+  const unsigned group = tile * (kThreads >> log2_lanes) + (threadIdx.x >> log2_lanes);
   const int64 column = (int64(strip) * lanes + member) * kVector;
   const bool active = column < a.width;
   Place place{active ? column : 0, 0};

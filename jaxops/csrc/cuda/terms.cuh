@@ -19,7 +19,7 @@ struct Arguments {
   double* hubs;  // see hubs.cuh; null: there are none
   int64 edges, nodes, segments, width;
   int64 heads;         // weights per edge, each for width / heads columns
-  int64 lane_bits;     // a group has 2^lane_bits lanes
+  int64 log2_lanes;    // a group has 2^log2_lanes lanes
   int64 strips;        // blocks side by side across a row
   int64 copies;        // of the table, in out
   int64 onto_sources;  // whether the table has a row per node, and not per segment

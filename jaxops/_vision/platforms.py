@@ -10,38 +10,40 @@ import jax
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
+from jaxops._dispatch import in_plain_jax
 
-class Target(enum.Enum):
+
+class Platform(enum.Enum):
     """What compiles an op that moves elements along an axis."""
 
     CPU = enum.auto()  # and each device holds the whole axis
     SPLIT_CPU = enum.auto()  # and the axis may be split among devices
     ACCELERATOR = enum.auto()
-    PALLAS = enum.auto()
+    LITERAL = enum.auto()  # Pallas or a converter, which get the plainest form
 
     @property
     def is_cpu(self) -> bool:
-        return self in (Target.CPU, Target.SPLIT_CPU)
+        return self in (Platform.CPU, Platform.SPLIT_CPU)
 
 
-def find_target(x: ArrayLike, axis: int) -> Target:
-    """Returns the target of an op that moves the elements of `x` along `axis`."""
-    if _in_pallas_kernel():
-        return Target.PALLAS
+def find_platform(x: ArrayLike, axis: int) -> Platform:
+    """Returns the platform of an op that moves the elements of `x` along `axis`."""
+    if in_plain_jax() or _in_pallas_kernel():
+        return Platform.LITERAL
     sharding = jax.typeof(x).sharding
     mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
-    if _platform(mesh) != "cpu":
-        return Target.ACCELERATOR
+    if _name(mesh) != "cpu":
+        return Platform.ACCELERATOR
     if mesh.empty:
         # `in_shardings` or a sharding constraint may still split it, which its type does not show.
         split = jax.device_count("cpu") > 1
     else:
         automatic = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
         split = automatic or sharding.spec.partitions[axis] is not None
-    return Target.SPLIT_CPU if split else Target.CPU
+    return Platform.SPLIT_CPU if split else Platform.CPU
 
 
-def _platform(mesh: AbstractMesh) -> str:
+def _name(mesh: AbstractMesh) -> str:
     if not mesh.empty and mesh.abstract_device is not None:
         return mesh.abstract_device.platform
     device = jax.default_device.value
