@@ -49,7 +49,7 @@ def matmul(k: Matmul, run: Run) -> Results:
     sides = [where(real, side[:, None], 0) for side in (k.x, k.y) if side is not None]
     if k.matrices is None:
         return run(total(k, k.product(*sides), dtype=k.dtype))
-    (own,) = run(broadcast(k, k.matrices.astype(k.wide), fusible=True))
+    (own,) = run(broadcast(k, k.matrices.astype(k.wide), fusion="wanted"))
     return [k.product(sides[0], own)[:, 0].astype(k.dtype)]
 
 
@@ -82,7 +82,7 @@ def variance(k: Variance, run: Run) -> Results:
     rest = divide_by_count(run(total(k, deviations))[0], counts)
     # No row deviates by more than `offset` times the number of rows.
     unit = unit_for(-offset)
-    deviations *= run(broadcast(k, 1 / unit, fusible=True))[0]
+    deviations *= run(broadcast(k, 1 / unit, fusion="wanted"))[0]
     (squares,) = run(total(k, deviations * deviations))
     squares -= (rest / unit) ** 2 * expand(counts.astype(rest.dtype), rest.ndim)
     freedom = counts - np.int32(k.ddof)

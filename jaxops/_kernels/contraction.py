@@ -21,6 +21,8 @@ from jaxops._kernels.kernel import (
 )
 from jaxops._kernels.multilinear import Multilinear
 
+Fusion = Literal["wanted", "either", "unwanted"]
+
 
 @signature
 class EdgeContraction(Multilinear):
@@ -42,8 +44,8 @@ class EdgeContraction(Multilinear):
     FACTORS = ("x", "y", "weights")
 
     output: Literal["x", "y", "weights"] = parameter()
-    # Whether a broadcast has one reader, which XLA can fuse it into. Its transpose keeps the flag.
-    fusible: bool = parameter(default=False)
+    # Whether a broadcast is better fused into its reader or stored. Its transpose keeps the hint.
+    fusion: Fusion = parameter(default="either")
     sources: jax.Array | None = None  # (edges,) int32; absent: edge e reads row e
     x: jax.Array | None = None  # (nodes, *features)
     y: jax.Array | None = None  # (segments, *features)
@@ -170,7 +172,7 @@ def total(
     )
 
 
-def broadcast(groups: Grouping, y: jax.Array, fusible: bool = False) -> EdgeContraction:
+def broadcast(groups: Grouping, y: jax.Array, fusion: Fusion = "either") -> EdgeContraction:
     """Each row's entry of the table `y`, and 0 for padding."""
     shape = (*groups.ids.shape, *y.shape[groups.ids.ndim :])
-    return EdgeContraction.on(groups, output="x", shape=shape, dtype=y.dtype, y=y, fusible=fusible)
+    return EdgeContraction.on(groups, output="x", shape=shape, dtype=y.dtype, y=y, fusion=fusion)

@@ -43,7 +43,7 @@ class Variance(Kernel):
         """The rows minus their segments' entries of each table in turn, and 0 for padding."""
         rows = self.x.astype(accumulator(self.x.dtype))
         for table in tables:
-            rows -= run(broadcast(self, table, fusible=True))[0]
+            rows -= run(broadcast(self, table, fusion="wanted"))[0]
         return where(self.real(rows.ndim), rows, 0)
 
     def mean(self, run: Run, rows: jax.Array) -> jax.Array:
@@ -61,12 +61,12 @@ class Variance(Kernel):
         Since sum(d) = 0, dmean drops out. For the root, dstd = dvar / (2 std), or 0 where std is.
         """
         value, centre, rest, counts = results = run(self.replace(with_mean=True))
-        freedom = expand((counts - np.int32(self.ddof)).astype(value.dtype), value.ndim)
-        deviations = _deviations(run, self, centre, rest)
+        deviations, dx = _deviations(run, self, centre, rest), tangents["x"]
         if self.root:
-            tangent = _inner(run, self, deviations, tangents["x"], value) / freedom.clip(1)
+            freedom = expand((counts - np.int32(self.ddof)).astype(value.dtype), value.ndim)
+            tangent = _inner(run, self, deviations, dx, value) / freedom.clip(1)
         else:
-            tangent = _inner(run, self, deviations, tangents["x"], freedom / 2)
+            tangent = _inner(run, self, 2 * deviations, dx, counts, self.ddof)
         return results[: len(self.results())], tangent
 
 
@@ -98,12 +98,15 @@ def _scaled_variance_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Arr
     return scaled_variance(run, *primals), tangent
 
 
-def _inner(run: Run, k: Variance, d: jax.Array, dx: jax.Array, table: jax.Array) -> jax.Array:
-    """Each segment's `sum(d / table * dx)`, or 0 where its entry of `table` is not positive."""
+def _inner(
+    run: Run, k: Variance, d: jax.Array, dx: jax.Array, table: jax.Array, offset: int = 0
+) -> jax.Array:
+    """Each segment's `sum(d / (table - offset) * dx)`, or 0 where that divisor is not positive."""
     # Dividing the rows, and not the sums, leaves one array for the backward pass to keep.
-    (divisor,) = run(broadcast(k, table, fusible=True))
+    (entries,) = run(broadcast(k, table, fusion="wanted"))
+    divisor = expand((entries - offset).astype(d.dtype), d.ndim)
     slopes = where(divisor <= 0, 0, d / where(divisor <= 0, 1, divisor))
-    return run(total(k, slopes * dx.astype(slopes.dtype)).replace(fusible=True))[0]
+    return run(total(k, slopes * dx.astype(slopes.dtype)).replace(fusion="wanted"))[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxops._arrays import where
 from jaxops._dispatch import Context, Sharding
-from jaxops._kernels import Grouping, Softmax
+from jaxops._kernels import Grouping, Softmax, broadcast
 from jaxops._segment import steps
 from jaxops._segment.call import Ids, check_call, check_real
 from jaxops._segment.dtypes import float_type, widen
@@ -124,8 +124,9 @@ def _exponentials(ctx: Context, x: jax.Array, groups: Grouping) -> tuple[jax.Arr
     has a logarithm, the sum 1.
     """
     peak = steps.peak(ctx, x, groups)
-    nearest = groups.ids.clip(0, jnp.int32(groups.segments - 1))  # so that the gather needs no mask
-    shift = steps.take_rows(ctx, where(peak == -jnp.inf, 0, _below_infinity(peak)), nearest)
+    # With a gather fused into it, XLA's CPU loop for the exp is not vectorised for some row counts.
+    table = where(peak == -jnp.inf, 0, _below_infinity(peak))
+    (shift,) = ctx.run(broadcast(groups, table, fusion="unwanted"))
     shifted = _minus_peak(x, shift, groups.real(x.ndim))
     total = steps.total(ctx, jnp.exp(shifted), groups)
     return peak, shifted, where(total == 0, 1, total)

@@ -39,7 +39,7 @@ def broadcast(ctx: Context, table: jax.Array, groups: Grouping) -> jax.Array:
 
 def fused_broadcast(ctx: Context, table: jax.Array, groups: Grouping) -> jax.Array:
     """`broadcast` for a result that is read once, so that XLA can fuse it into its reader."""
-    return ctx.run(kernels.broadcast(groups, table, fusible=True))[0]
+    return ctx.run(kernels.broadcast(groups, table, fusion="wanted"))[0]
 
 
 def take_rows(ctx: Context, x: jax.Array, index: jax.Array) -> jax.Array:

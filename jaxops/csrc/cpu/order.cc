@@ -128,17 +128,11 @@ void order(const Call& call, const int32_t* ids, int64_t segments, const Array& 
   Scratch scratch;
   const Members members(Workers(call), scratch, ids, x.rows, segments);
   const std::vector<int64_t> starts = cut_into_tasks(members, x, extra + 4);
-  std::atomic<bool> failed = false;
-  Workers(call).run(starts.size() - 1, [&](int64_t i) {
-    try {
-      if (starts[i] < starts[i + 1]) {
-        for_each_job(members, x, descending, wanted, starts[i], starts[i + 1], finish);
-      }
-    } catch (const std::bad_alloc&) {
-      failed = true;
+  Workers(call).run_allocating(starts.size() - 1, [&](int64_t i) {
+    if (starts[i] < starts[i + 1]) {
+      for_each_job(members, x, descending, wanted, starts[i], starts[i + 1], finish);
     }
   });
-  if (failed) throw std::bad_alloc();
 }
 
 void rank(const Call& call) {

@@ -77,7 +77,13 @@ class Reduction {
   void by_scatter() {
     const int64_t segments = w_.out.rows, table_bytes = segments * row_bytes_;
     const int64_t tasks = task_count(w_.edges * row_bytes_, w_.edges);
-    const int64_t most = std::min(tasks, w_.edges / (4 * segments));
+    // A scatter is slow for its bytes, so a second thread gains from 8,192 edges on.
+    const int64_t wanted = std::max<int64_t>(tasks, w_.edges >= 8192 ? 2 : 1);
+    // A slab must have enough edges to repay clearing and merging its table. The second repays
+    // most.
+    const int64_t repaid =
+        std::max<int64_t>(w_.edges / (4 * segments), w_.edges >= 2 * segments ? 2 : 1);
+    const int64_t most = std::min(wanted, repaid);
     int64_t slabs = 1;
     while (table_bytes <= 4 << 20 && 2 * slabs <= most) slabs *= 2;
     const int64_t sharing = (std::min(workers_.threads(), tasks) + slabs - 1) / slabs;
@@ -99,8 +105,13 @@ class Reduction {
     auto start = [&](int64_t slab) { return part_start(w_.edges, slabs, slab); };
     std::vector<Hubs> hubs(slabs);
     std::vector<Partials> spares(slabs);
-    for (int64_t i = 0; i < slabs && w_.rounds(); ++i) {
+    auto find_hubs = [&](int64_t i) {
       hubs[i] = Hubs(w_.out.index, start(i), start(i + 1), segments);
+    };
+    if (w_.rounds() && w_.edges >= 1 << 19) workers_.run_allocating(slabs, find_hubs);
+    else if (w_.rounds())
+      for (int64_t i = 0; i < slabs; ++i) find_hubs(i);  // too little to share
+    for (int64_t i = 0; i < slabs; ++i) {
       if (const int64_t rows = hubs[i].segments.size()) spares[i] = allocate(scratch, rows, false);
     }
 

@@ -78,7 +78,7 @@ bool runs(const Work& work, const Chunk* chunk) {
       if (!w.in.index) {
         const T* in = cell<T>(w, w.in, begin, column);
         for (int64_t e = begin; e < end; ++e, in += w.width) {
-          // This gains a tenth on narrow rows. The processor streams wider ones faster unaided.
+          // This gains a tenth on narrow rows. On an AMD EPYC it slows wider ones by up to a fifth.
           if constexpr (kCount == 1) prefetch<1>(in, 4096);
           add(e, in, plain);
         }

@@ -120,6 +120,20 @@ class Workers {
     job->wait();
   }
 
+  // `run` for tasks that may throw std::bad_alloc, which is thrown again once all have ended.
+  template <class Task>
+  void run_allocating(int64_t count, Task task) {
+    std::atomic<bool> failed = false;
+    run(count, [&](int64_t i) {
+      try {
+        task(i);
+      } catch (const std::bad_alloc&) {
+        failed = true;
+      }
+    });
+    if (failed) throw std::bad_alloc();
+  }
+
  private:
   // Each worker streams through a stretch of tasks of its own, then helps with the others'.
   class Job {
