@@ -22,8 +22,8 @@ from jaxops._kernels import (
 _TINY = 1024
 # Below this many rows XLA sums as fast: the C++ splits rows among threads, not features.
 _FEW = 32
-# XLA fuses a broadcast into its reader. Ours wins from these sizes on: by using huge pages or, where
-# fusion is unwanted, by leaving that reader a plain loop.
+# XLA fuses a broadcast into its reader. Ours wins from these sizes on: by using huge pages or,
+# where fusion is unwanted, by leaving that reader a plain loop.
 _STORED_BYTES = {"wanted": math.inf, "either": 4 << 20, "unwanted": 256 << 10}
 # XLA's sort wins up to this many values, and beyond this many segments for each row.
 _TINY_SORT = 8
