@@ -151,7 +151,7 @@ def test_the_form_for_accelerators(pattern):
 
 @pytest.mark.parametrize("pattern", ["skewed", "one giant segment", "sorted with padding"])
 def test_the_form_for_wide_rows_on_a_gpu(pattern):
-    """One scatter, with a spare row for each block's leader."""
+    """One scatter, with spare rows for long segments."""
     inputs = large_inputs(pattern, 144)
     inputs.ids[-70:], inputs.x[-70:] = -1, np.nan
     inputs = inputs._replace(sources=np.arange(ROWS, dtype=np.int32) % SEGMENTS)
