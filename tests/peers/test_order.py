@@ -97,7 +97,7 @@ def test_to_dense_batch(torch, pyg, max_length, implementation):
     @jax.jit
     def ours(x, ids):
         options = {"max_length": max_length, "fill_value": -3, "implementation": implementation}
-        return jaxops.segment_to_dense(x, ids, SEGMENTS, **options)
+        return jaxops.segment_to_dense(x, ids, SEGMENTS, overflow="drop", **options)
 
     def theirs(x):
         return pyg.utils.to_dense_batch(x, torch.tensor(IDS), -3, max_length)

@@ -1,4 +1,8 @@
 // The ordering loops for one instruction set, which JAXOPS_ISA names.
 #include "sorter.h"
 
-const jaxops::OrderLoops jaxops::JAXOPS_ISA::kOrderLoops{find_runs, sort_for};
+namespace jaxops {
+
+const OrderLoops JAXOPS_ISA::kOrderLoops{jaxops::find_runs, jaxops::sort_for};
+
+}  // namespace jaxops
