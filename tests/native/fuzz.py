@@ -183,7 +183,8 @@ def compile_program(p, implementation, **more):
             if p.op == "matmul":
                 return jaxops.segment_matmul(x, weights, ids, **options)
             if p.op not in GATHERS:
-                out = getattr(jaxops, f"segment_{p.op}")(x, ids, p.segments, **options)
+                drops = {"overflow": "drop"} if p.op == "to_dense" else {}
+                out = getattr(jaxops, f"segment_{p.op}")(x, ids, p.segments, **options, **drops)
                 return jax.tree.leaves(out)[0]
             return jaxops.gather_reduce(
                 x, sources, ids, p.segments, reduce=p.kind, weights=weights, **options
