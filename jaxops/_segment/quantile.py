@@ -175,8 +175,9 @@ def _quantile(
     else:
         (out,) = values_at(low if method == "lower" else high)
 
-    unknown = np.array(np.nan, wide) if jnp.issubdtype(wide, jnp.floating) else fill.astype(wide)
-    out = where(per_feature(levels != levels), unknown, out)
+    # A NaN level gives NaN. A NaN constant here would trip `jax.debug_nans` on every call.
+    unknown = per_feature(levels) if jnp.issubdtype(wide, jnp.floating) else fill
+    out = where(per_feature(levels != levels), unknown.astype(wide), out)
     if jnp.issubdtype(x.dtype, jnp.floating):
         peak = steps.peak(ctx, x, groups)[..., None]
         out = where(peak != peak, peak, out)

@@ -86,10 +86,15 @@ def test_a_stream_passes_its_cache_in_and_out():
     assert_same_bits(np.stack(outs), reference.shift(clip, 2, [-1, -1], 0, 4))
 
 
-@every_target
+@pytest.mark.parametrize("target", [p for p in Platform if p is not Platform.LITERAL])
 def test_the_model_stores_no_mask_the_size_of_its_input(target):
     model = convert(aimed(shift, target), (16, 56, 56, 64))
     assert len(model) < 10_000
+
+
+def test_the_literal_shift_stores_only_the_zeros_that_it_joins():
+    model = convert(aimed(shift, Platform.LITERAL), (16, 56, 56, 64))
+    assert len(model) < np.zeros((2, 8, 56, 56, 16), np.float32).nbytes + 10_000
 
 
 @every_target

@@ -54,8 +54,8 @@ class SampledSpares:
     def __init__(self, index: jax.Array) -> None:
         count = index.shape[-1]
         shortest = block_length(count)
-        blocks = [shortest * 64**level for level in range(4)]
-        self.blocks = blocks[:2] if is_symbolic(count) else [b for b in blocks if b < count]
+        longer = [shortest * 64**level for level in range(1, 2 if is_symbolic(count) else 4)]
+        self.blocks = [shortest, *(b for b in longer if is_symbolic(count) or b < count)]
         self.sizes = [-(-count // block) * self._buckets(block) for block in self.blocks]
         places = sample_places(index, tuning.SPARE_STRIDE)
         self.index, sampled = index, take(index, places)
