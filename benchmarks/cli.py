@@ -10,7 +10,7 @@ from pathlib import Path
 import jaxops
 from benchmarks import harness, machine, report, tables
 from benchmarks.contestants import Contestant
-from benchmarks.results import RIVALS, Result, Run
+from benchmarks.results import RIVALS, Result, Run, median_of
 from benchmarks.suites import SUITES, WITHOUT_KERNELS
 
 
@@ -36,10 +36,12 @@ def main(argv: Sequence[str]) -> int:
     start = time.perf_counter()
     run = Run(_command(args, parser), machine.hardware())
     print(f"{run.hardware}. Medians in ms; speed-up is the fastest peer's time over jaxops's.")
-    for suite in suites:
+    repeats: dict[tuple[str, ...], list[Result]] = {}
+    for suite in suites * args.runs:
         for result in _results(suite, args, run.skipped):
             print(_describe(result), flush=True)
-            run.results.append(result)
+            repeats.setdefault((suite, result.workload, result.op), []).append(result)
+            run.results = list(map(median_of, repeats.values()))
             run.versions = machine.versions()
             if args.save:
                 run.save(args.save)
@@ -77,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         default=0.15 if machine.on_cpu() else 0.04,
         help="to spend timing each contestant in each cell (default: %(default)s)",
     )
+    add("--runs", type=int, default=1, help="how often to run it all; times are the runs' medians")
     add("--save", type=Path, metavar="FILE", help="write the run as JSON, again after every cell")
     add(
         "--report",
@@ -96,7 +99,7 @@ def _positive(text: str) -> float:
 def _command(args: argparse.Namespace, parser: argparse.ArgumentParser) -> str:
     """Returns the command that repeats this run, with the variables that affect its times."""
     words = [*parser.prog.split(), *args.suites]
-    for option in ("cells", "contestants", "scale", "seconds"):
+    for option in ("cells", "contestants", "scale", "seconds", "runs"):
         if (value := getattr(args, option)) != parser.get_default(option):
             words += [f"--{option}", *(value if isinstance(value, list) else [str(value)])]
     variables = filter(os.environ.get, ("GLIBC_TUNABLES", "JAXOPS_CUDA", "XLA_FLAGS"))

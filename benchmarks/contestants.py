@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from benchmarks.machine import on_cpu, paddle, torch
+import jaxops
+from benchmarks.machine import CORES, jax2onnx, on_cpu, onnxruntime, paddle, torch
 from benchmarks.results import Role
 from jaxops._backends.cuda import CUDA
 
@@ -81,6 +82,20 @@ class Problem:
     ) -> Contestant:
         """For forward passes only."""
         return Contestant(name, "peer", lambda: _NumPy(function, (*self.inputs, *constants)), needs)
+
+    def in_onnx(self, name: str, function: Function, role: Role) -> Contestant:
+        """Converts a JAX function of one array inside `plain_jax()`, and runs it in onnxruntime."""
+
+        def build() -> Program:
+            with jaxops.plain_jax():
+                model = jax2onnx.to_onnx(lambda x: function(x), [self.inputs[0].shape])
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = CORES
+            session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+            argument = session.get_inputs()[0].name
+            return _NumPy(lambda x: session.run(None, {argument: x})[0], self.inputs)
+
+        return Contestant(name, role, build, "jax2onnx")
 
     def ours(
         self, function: Function, *constants: jax.Array, xla: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+_PEERS = ("torch", "paddle", "torch_scatter", "torch_geometric", "jraph", "pandas", "onnxruntime")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -44,6 +45,8 @@ torch_scatter = Library("torch_scatter")
 torch_geometric = Library("torch_geometric")
 jraph = Library("jraph")
 pandas = Library("pandas")
+jax2onnx = Library("jax2onnx")
+onnxruntime = Library("onnxruntime")
 
 
 @functools.cache
@@ -72,7 +75,7 @@ def hardware() -> str:
 def versions() -> dict[str, str]:
     """Returns the versions of Python, JAX and the peers that have been used."""
     found = {"Python": platform.python_version(), "JAX": jax.__version__}
-    for name in ("torch", "paddle", "torch_scatter", "torch_geometric", "jraph", "pandas"):
+    for name in _PEERS:
         if name in sys.modules and not why_unusable(name):
             found[name] = str(sys.modules[name].__version__)
     return found

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,6 +82,15 @@ class Run:
             for r in fields.pop("results")
         ]
         return cls(**fields, results=results)
+
+
+def median_of(repeats: Sequence[Result]) -> Result:
+    """Gives each contestant of a cell its median run, or a run in which it failed."""
+    entries = []
+    for runs in zip(*(result.entries for result in repeats), strict=True):
+        ordered = sorted(runs, key=lambda entry: entry.ms or 0)
+        entries.append(ordered[0] if ordered[0].error else ordered[len(ordered) // 2])
+    return dataclasses.replace(repeats[0], entries=entries)
 
 
 def ratio(numerator: Entry | None, denominator: Entry | None) -> float | None:

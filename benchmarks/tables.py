@@ -8,6 +8,7 @@ SCALING = "scaling"  # The one suite that is not a race.
 TITLES = {
     "pooling": "Pooling",
     "odd": "Pooling, odd shapes",
+    "runs": "Forward pooling, beyond the cache",
     "unsorted": "Unsorted ids",
     "bfloat16": "bfloat16 against float32",
     "gather": "gather_reduce",
@@ -19,6 +20,7 @@ TITLES = {
     "models": "GraphSAGE and GAT steps",
     "shuffle": "Channel shuffle",
     "shift": "Temporal shift",
+    "onnx": "Shuffle and shift in onnxruntime",
     "packed": "Temporal shift with ids",
     "pixel": "Pixel shuffle",
     "small": "Small inputs",

@@ -18,6 +18,7 @@ from benchmarks.suites import (
 SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "pooling": pooling.sorted_ids,
     "odd": pooling.odd_shapes,
+    "runs": pooling.forward_runs,
     "unsorted": pooling.unsorted_ids,
     "bfloat16": pooling.bfloat16,
     "gather": gather.workloads,
@@ -29,6 +30,7 @@ SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "models": models.workloads,
     "shuffle": vision.shuffle,
     "shift": vision.shift,
+    "onnx": vision.converted,
     "packed": vision.packed,
     "pixel": vision.pixel,
     "small": pooling.small_inputs,
@@ -36,4 +38,4 @@ SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "sweep": calls.sweep,
     "scaling": scaling.workloads,
 }
-WITHOUT_KERNELS = {"shuffle", "shift", "packed", "pixel"}
+WITHOUT_KERNELS = {"shuffle", "shift", "onnx", "packed", "pixel"}

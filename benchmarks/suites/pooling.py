@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from benchmarks import limits
+from benchmarks import limits, plain
 from benchmarks.contestants import Contestant, Function, Problem, as_long, to_torch
 from benchmarks.data import Rows, op_name
 from benchmarks.harness import Cell, Workload
@@ -41,6 +42,17 @@ def sorted_ids(scale: float) -> Iterator[Workload]:
 def odd_shapes(scale: float) -> Iterator[Workload]:
     for name, rows in ODD_SHAPES.items():
         yield _workload(name, rows.sized(scale), _sorted)
+
+
+def forward_runs(scale: float) -> Iterator[Workload]:
+    for features, run in itertools.product((32, 128, 512), (4, 32, 1_000)):
+        count = 2**25 // features  # 128 MB, beyond the cache
+        rows = Rows(count, features, count // run).sized(scale)
+        cells = [
+            Cell(reduce, functools.partial(_sorted, rows, reduce, False))
+            for reduce in ("sum", "mean", "max")
+        ]
+        yield Workload(f"width {features}, runs of {run}", str(rows), cells)
 
 
 def unsorted_ids(scale: float) -> Iterator[Workload]:
@@ -79,11 +91,7 @@ def pool(rows: Rows, reduce: str) -> Function:
 
 
 def jax_ops(rows: Rows, reduce: str) -> Function:
-    return functools.partial(
-        getattr(jax.ops, f"segment_{reduce}"),
-        num_segments=rows.segments,
-        indices_are_sorted=not rows.shuffled,
-    )
+    return lambda x, ids: plain.OPS[reduce](x, ids, rows.segments, not rows.shuffled)
 
 
 def embedding_bag(reduce: str) -> Function:
@@ -108,7 +116,9 @@ def _sorted(rows: Rows, reduce: str, backward: bool, xla: bool = False) -> list[
         *_any_order(problem, rows, reduce),
         problem.in_torch(
             "torch segment_reduce",
-            lambda x, offsets: torch.segment_reduce(x, reduce, offsets=offsets, unsafe=True),
+            lambda x, offsets: torch.segment_reduce(
+                x, reduce, offsets=offsets, unsafe=True, initial=0 if reduce == "mean" else None
+            ),
             rows.offsets,
         ),
         problem.in_torch("torch embedding_bag", embedding_bag(reduce), each_row, rows.offsets),
@@ -149,10 +159,9 @@ def _any_order(problem: Problem, rows: Rows, reduce: str) -> list[Contestant]:
             x.new_zeros(rows.segments, *x.shape[1:]).index_add_(0, ids, x).view(rows.segments, -1)
         )
 
-    entries = [
-        problem.in_jax("jax.ops", jax_ops(rows, reduce), rows.ids),
-        problem.in_torch("torch scatter_reduce", scatter_reduce, as_long(rows.ids)),
-    ]
+    entries = [problem.in_jax("jax.ops", jax_ops(rows, reduce), rows.ids)]
+    if reduce != "mean":
+        entries.append(problem.in_torch("torch scatter_reduce", scatter_reduce, as_long(rows.ids)))
     if reduce == "sum":
         entries.append(problem.in_torch("torch index_add", index_add, as_long(rows.ids)))
     reads, writes = [rows.x, rows.ids], [(rows.segments, rows.features)]

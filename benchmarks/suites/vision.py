@@ -16,7 +16,13 @@ from benchmarks.data import enlarged, noise, op_name
 from benchmarks.harness import Cell, Workload
 from benchmarks.machine import paddle, torch
 
-SHUFFLES = {(32, 116, 28, 28): 2, (32, 240, 28, 28): 3, (64, 464, 7, 7): 2}  # NCHW: groups
+SHUFFLES = {  # NCHW: groups
+    (32, 116, 28, 28): 2,
+    (64, 464, 7, 7): 2,
+    (32, 240, 28, 28): 3,
+    (32, 272, 28, 28): 4,
+    (32, 768, 14, 14): 8,
+}
 SHIFTS = [(16, 256, 28, 28), (16, 1024, 14, 14), (32, 256, 56, 56)]
 PIXELS = {(8, 256, 48, 48): 2, (8, 27, 180, 180): 3, (8, 48, 128, 128): 4}  # NCHW: factor
 FRAMES = 8
@@ -32,6 +38,27 @@ def shuffle(scale: float) -> Iterator[Workload]:
 def shift(scale: float) -> Iterator[Workload]:
     for shape in SHIFTS:
         yield _workload(shape, scale, FRAMES, f"{FRAMES} frames", _shifts)
+
+
+def converted(scale: float) -> Iterator[Workload]:
+    """Both contestants are converted by jax2onnx, and run by onnxruntime."""
+
+    def cell(shape: tuple[int, ...], layout: str, groups: int | None) -> list[Contestant]:
+        problem = Problem((noise(shape, 0),))
+        if groups:
+            ours = functools.partial(jaxops.channel_shuffle, groups=groups, data_format=layout)
+            theirs = functools.partial(_transposed, groups, layout)
+        else:
+            ours = functools.partial(_shifted, layout)
+            theirs = functools.partial(_concatenated, jnp, layout)
+        return [problem.in_onnx("jaxops", ours, "ours"), problem.in_onnx("by hand", theirs, "peer")]
+
+    for (n, c, h, w), groups in [*SHUFFLES.items(), (SHIFTS[0], None), (SHIFTS[1], None)]:
+        n = FRAMES * max(round(n * scale / FRAMES), 1)
+        shapes = {"NCHW": (n, c, h, w), "NHWC": (n, h, w, c)}
+        cells = [Cell(k, functools.partial(cell, v, k, groups), (0, 0)) for k, v in shapes.items()]
+        detail = f"{groups} groups" if groups else f"shift over {FRAMES} frames"
+        yield Workload(f"{c}x{h}x{w}", f"batch {n}, {detail}", cells)
 
 
 def packed(scale: float) -> Iterator[Workload]:
@@ -74,13 +101,33 @@ def _workload(
     return Workload(f"{c}x{h}x{w}", f"batch {n}, {detail}", cells)
 
 
+def _transposed(groups: int, layout: str, x: Any) -> Any:
+    axis = layout.index("C")
+    split = x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :])
+    return split.swapaxes(axis, axis + 1).reshape(x.shape)
+
+
+def _shifted(layout: str, x: jax.Array) -> jax.Array:
+    return jaxops.temporal_shift(x, FRAMES, RATIO, layout)
+
+
+def _concatenated(library: Any, layout: str, x: Any) -> Any:
+    """The shift by hand, where `library` is `jnp` or `torch`."""
+    clips, axis = x.reshape(-1, FRAMES, *x.shape[1:]), layout.index("C") + 1
+    fold = int(clips.shape[axis] * RATIO)
+    if library is torch:
+        first, second, rest = clips.split([fold, fold, clips.shape[axis] - 2 * fold], axis)
+    else:
+        first, second, rest = jnp.split(clips, [fold, 2 * fold], axis)
+    zero, join = library.zeros_like(first[:, :1]), library.concatenate
+    folds = [join([zero, first[:, :-1]], 1), join([second[:, 1:], zero], 1), rest]
+    return join(folds, axis).reshape(x.shape)
+
+
 def _shuffles(groups: int, problem: Problem, layout: str) -> list[Contestant]:
     shape, axis = problem.inputs[0].shape, layout.index("C")
     order = np.arange(shape[axis]).reshape(groups, -1).T.ravel()
-
-    def transpose(x: Any) -> Any:
-        split = x.reshape(*shape[:axis], groups, -1, *shape[axis + 1 :])
-        return split.swapaxes(axis, axis + 1).reshape(shape)
+    transpose = functools.partial(_transposed, groups, layout)
 
     def built_in(x: Any) -> Any:
         return _in_torch_layout(lambda x: torch.channel_shuffle(x, groups), x, layout)
@@ -118,26 +165,11 @@ def _shifts(problem: Problem, layout: str) -> list[Contestant]:
         out[part(every, 2 * fold, None)] = x[part(every, 2 * fold, None)]
         return out.view(shape)
 
-    def joined(join: Function, zeros_like: Function, first: Any, second: Any, rest: Any) -> Any:
-        zero = zeros_like(first[:, :1])
-        folds = [join([zero, first[:, early]], 1), join([second[:, late], zero], 1), rest]
-        return join(folds, axis).reshape(shape)
-
-    def jnp_concatenate(x: jax.Array) -> jax.Array:
-        folds = jnp.split(x.reshape(clips), [fold, 2 * fold], axis)
-        return joined(jnp.concatenate, jnp.zeros_like, *folds)
-
-    def torch_cat(x: Any) -> Any:
-        folds = x.view(clips).split([fold, fold, clips[axis] - 2 * fold], axis)
-        return joined(torch.cat, torch.zeros_like, *folds)
-
     return [
-        problem.in_jax(
-            "jaxops", lambda x: jaxops.temporal_shift(x, FRAMES, RATIO, layout), role="ours"
-        ),
-        problem.in_jax("jnp concatenate", jnp_concatenate),
+        problem.in_jax("jaxops", functools.partial(_shifted, layout), role="ours"),
+        problem.in_jax("jnp concatenate", functools.partial(_concatenated, jnp, layout)),
         problem.in_torch("torch slicing", slicing),
-        problem.in_torch("torch cat", torch_cat),
+        problem.in_torch("torch cat", functools.partial(_concatenated, torch, layout)),
         problem.in_paddle(
             "paddle",
             lambda x: paddle.nn.functional.temporal_shift(x, FRAMES, RATIO, data_format=layout),

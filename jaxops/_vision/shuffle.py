@@ -72,7 +72,8 @@ class _Shuffle:
         if 1 in (self.groups, self.size):
             return x
         # Along the last axis, XLA's CPU transpose beats a gather only at counts that vectorise.
-        vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or 2 <= self.size <= 4
+        is_short = 2 <= self.size <= 4 and self.groups % 8 == 0
+        vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or is_short
         if self.platform.is_cpu and not vectorises and not jax.export.is_symbolic_dim(x.shape[-1]):
             return self._gathered(x)
         return self._transposed(x)

@@ -10,8 +10,8 @@ namespace {
 // Only floating-point types have loops for winner masks and dot products.
 template <class T> constexpr bool kHasGradient = !std::is_integral_v<T>;
 
-// How many edges ahead a row is prefetched.
-constexpr int64_t kAhead = 16;
+// How many edges ahead a row is prefetched. On an AMD EPYC, 16 took up to a tenth longer.
+constexpr int64_t kAhead = 32;
 // How many bytes ahead indices are prefetched, since amid gathers the hardware does not do it.
 constexpr int64_t kIndexAhead = 1024;
 
