@@ -126,3 +126,26 @@ def flat_index(index: jax.Array, table: tuple[int, ...]) -> jax.Array:
     if math.prod(table[:-1]) != 1:
         index = jnp.where(in_range(index, table[-1]), index + batch_starts(table, index.ndim), -1)
     return index.reshape(index.size)
+
+
+def max_keys(op: Literal["max", "min"], values: jax.Array) -> jax.Array:
+    """Integers whose max is the floats' `op`, with NaN on top. No float has the lowest two."""
+    integer = np.dtype(f"int{8 * values.dtype.itemsize}")
+    bits, highest = (values if op == "max" else -values).view(integer), identity("min", integer)
+    return jnp.where(jnp.isnan(values), highest, jnp.where(bits < 0, bits ^ highest, bits))
+
+
+def from_max_keys(op: Literal["max", "min"], keys: jax.Array, dtype: np.dtype) -> jax.Array:
+    values = jnp.where(keys < 0, keys ^ identity("min", keys.dtype), keys).view(dtype)
+    return values if op == "max" else -values
+
+
+def sort_keys(x: jax.Array, descending: bool) -> jax.Array:
+    """Integers that rise in the order asked for. NaN has the lowest, and both zeros the same."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return ~x if descending else x
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    bits = x.view(integer)
+    size = bits & identity("min", integer)
+    keys = jnp.where((bits < 0) == descending, size, -size)
+    return jnp.where(jnp.isnan(x), identity("max", integer), keys)

@@ -1,4 +1,4 @@
-"""Settings and fixtures shared by every test: JAX at its strictest, on four CPU devices."""
+"""Settings and fixtures shared by every test: JAX at its strictest, on eight CPU devices."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 # "native" once more, as the CUDA kernels: on the GPU if there is one, and otherwise emulated.
 CUDA = pytest.param("cuda", marks=pytest.mark.emulated)
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,8 +10,6 @@ from jaxops._arrays import divide_by_count, expand, where
 from jaxops._dispatch.registry import Backend, Rule
 from jaxops._kernels import (
     Count,
-    Extremum,
-    Kernel,
     Matmul,
     Mean,
     Results,
@@ -27,22 +24,6 @@ from jaxops._kernels import (
 )
 
 
-def mean(k: Mean, run: Run) -> Results:
-    (sums,), (counts,) = run(k.terms()), run(Count.of(k.terms()))
-    out = divide_by_count(sums, counts)
-    if not k.fill.equals(0):
-        out = where(expand(counts > 0, out.ndim), out, k.fill.to(out.dtype))
-    return [out.astype(k.dtype), counts][: len(k.results())]
-
-
-def filled(k: Extremum, best: jax.Array, run: Run) -> jax.Array:
-    """Puts the fill into the segments of `best` that have no edge."""
-    if not k.fills:
-        return best
-    (counts,) = run(Count.of(k.terms()))
-    return where(expand(counts > 0, best.ndim), best, k.fill.to(best.dtype))
-
-
 def matmul(k: Matmul, run: Run) -> Results:
     """The direct form, which gathers a matrix for each row."""
     real = k.real(3)
@@ -51,21 +32,6 @@ def matmul(k: Matmul, run: Run) -> Results:
         return run(total(k, k.product(*sides), dtype=k.dtype))
     (own,) = run(broadcast(k, k.matrices.astype(k.wide), fusion="wanted"))
     return [k.product(sides[0], own)[:, 0].astype(k.dtype)]
-
-
-def softmax(k: Softmax, run: Run) -> Results:
-    limits = jnp.finfo(k.x.dtype)
-    peak = _for_each_row(extreme("max", k, k.x), run).clip(limits.min, limits.max)
-    real = k.real(k.x.ndim)
-    powers = where(real, jnp.exp(jnp.minimum(k.x, limits.max) - peak), 0)
-    sums = _for_each_row(total(k, powers), run)
-    # The peak's own power is 1, so only padding and segments of -inf have a smaller sum.
-    return [powers / where(sums < 1, 1, sums)]
-
-
-def softmax_jacobian(k: SoftmaxJacobian, run: Run) -> Results:
-    weighted = k.shares * where(k.shares == 0, 0, k.x)
-    return [weighted - k.shares * _for_each_row(total(k, weighted), run)]
 
 
 def variance(k: Variance, run: Run) -> Results:
@@ -92,8 +58,8 @@ def variance(k: Variance, run: Run) -> Results:
     return [result, centre, rest, counts][: len(k.results())]
 
 
-def _for_each_row(reduction: Kernel, run: Run) -> jax.Array:
-    return run(broadcast(reduction, run(reduction)[0]))[0]
+def in_steps(k: Mean | Softmax | SoftmaxJacobian, run: Run) -> Results:
+    return k.in_steps(run)
 
 
 def rule(composition: Callable[[Any, Run], Results], backend: Backend) -> Rule:

@@ -28,8 +28,6 @@ def on_used_rows(copies: Copies) -> Callable[[Rule], Rule]:
 
     def decorate(rule: Rule) -> Rule:
         def wrapped(kernel: Kernel, ctx: Context) -> Results:
-            if ctx.devices > 1:  # numbering the used rows would need collectives
-                return rule(kernel, ctx)
             return _shrunk(kernel, ctx, wrapped, copies) or rule(kernel, ctx)
 
         return wrapped

@@ -2,6 +2,7 @@
 
 from jaxops._dispatch.context import Context, Sharding, in_plain_jax, plain_jax
 from jaxops._dispatch.registry import Backend, available_implementations
+from jaxops._dispatch.tables import keep_sharding
 
 __all__ = [
     "Backend",
@@ -9,5 +10,6 @@ __all__ = [
     "Sharding",
     "available_implementations",
     "in_plain_jax",
+    "keep_sharding",
     "plain_jax",
 ]

@@ -1,4 +1,4 @@
-"""How a kernel call takes on the axis of a `vmap`: as a batch axis, more features or more rows."""
+"""How a kernel call takes on the axis of a `vmap`: as a batch axis, or as more features."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.batching import bdim_at_front
 
-from jaxops._arrays import flat_index, is_symbolic
-from jaxops._kernels import EdgeContraction, Kernel, Matmul, Results, Run
+from jaxops._arrays import is_symbolic
+from jaxops._kernels import EdgeContraction, Kernel, Matmul, Multilinear, Results, Run
 
 # From this many features on, repeating the ids costs less than moving the rows.
 _WIDE = 16
@@ -26,37 +26,18 @@ def batch(
         results = run(kernel)
         return results, [None] * len(results)
 
-    if isinstance(kernel, Matmul):
-        return [_end_to_end(run, kernel, mapped, size)], [0]
     if (position := _place_among_features(kernel, mapped)) is not None:
         moved = {name: jnp.moveaxis(arrays[name], dim, position) for name, dim in mapped.items()}
         results = run(kernel.rearranged(**moved).batched(position, size))
         return results, [position if r.ndim > position else None for r in results]
 
     # A table that an index reads is shared by the batch, and not copied for each entry.
-    tables = (
-        "y",
-        "winner_value",
-        "winner_edge",
-        *(("x", "winner_x") if "sources" in arrays else ()),
-    )
+    tables = kernel.tables("ids") if isinstance(kernel, Multilinear) else {}
+    tables |= {name: a for name, a in arrays.items() if kernel.rows_of(name) == "nodes"}
     sizes = {name: 1 if name in tables and name not in mapped else size for name in arrays}
     moved = {name: bdim_at_front(a, mapped.get(name), sizes[name]) for name, a in arrays.items()}
     results = run(kernel.rearranged(**moved).batched(0, size))
     return results, [0] * len(results)
-
-
-def _end_to_end(run: Run, k: Matmul, mapped: dict[str, int], size: int) -> jax.Array:
-    """Runs the batch as one call, in which matrices that are not mapped are shared."""
-    is_shared = k.matrices is not None and "matrices" not in mapped
-    arrays = {n: a for n, a in k.operands().items() if not (is_shared and n == "matrices")}
-    moved = {name: bdim_at_front(a, mapped.get(name), size) for name, a in arrays.items()}
-    flat = {name: jax.lax.collapse(array, 0, 2) for name, array in moved.items()}
-    if not is_shared:
-        flat["ids"] = flat_index(moved["ids"], (size, k.segments))
-    segments = k.segments if is_shared else size * k.segments
-    (out,) = run(k.replace(segments=segments, shape=(size * k.shape[0], *k.shape[1:]), **flat))
-    return out.reshape(size, *k.shape)
 
 
 def _place_among_features(kernel: Kernel, mapped: dict[str, int]) -> int | None:
@@ -64,6 +45,8 @@ def _place_among_features(kernel: Kernel, mapped: dict[str, int]) -> int | None:
     arrays = kernel.operands()
     tables = [name for name in arrays if name not in _INDICES + _WEIGHTS]
     weights: dict[str, jax.Array] = {name: arrays[name] for name in _WEIGHTS if name in arrays}
+    if isinstance(kernel, Matmul):
+        return None
     if not mapped.keys().isdisjoint(_INDICES) or any(name not in mapped for name in tables):
         return None
 

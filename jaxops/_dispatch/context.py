@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import math
 from typing import Any, Literal, Self
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._arguments import as_choice, as_flag
-from jaxops._dispatch import primitives
+from jaxops._dispatch import partitioner, primitives
 from jaxops._kernels import Kernel, Results
 
 Sharding = NamedSharding | PartitionSpec | None
@@ -28,7 +27,7 @@ class Context:
 
     platform: str | None = None  # where the kernel runs: "cpu", "cuda", or None for any other
     platforms: tuple[str, ...] = ()  # of the whole program, which may offload a part to its host
-    devices: int = 1  # over how many XLA may partition the kernel
+    devices: int = 1  # over how many the kernel may be split
     exported: bool = False
     prefers_dense: bool = False  # whether a GPU should reduce without atomics, whatever the shapes
 
@@ -60,15 +59,12 @@ class Context:
 
     def lowered(self, module: Any, platform: str | None) -> Self:
         """Adds what the lowering's `mlir.ModuleContext` says about the program."""
-        axes, devices = module.axis_context, getattr(module.axis_context, "num_devices", 1)
-        if hasattr(axes, "manual_axes"):  # inside `shard_map`
-            devices = math.prod(n for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
         # A CPU always adds in the same order, so the default needs no slower form for that.
         is_free = platform == "cpu" and self.implementation is None
         return self.replace(
             platform=platform,
             platforms=tuple(module.platforms),
-            devices=devices,
+            devices=partitioner.device_count(module),
             exported=module.lowering_parameters.for_export,
             deterministic=self.deterministic and not is_free,
         )

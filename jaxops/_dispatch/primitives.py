@@ -5,7 +5,7 @@ primitive's operands are the kernel's pytree leaves, and its parameter `tree` is
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,9 +15,10 @@ from jax.tree_util import PyTreeDef
 
 from jaxops._arrays import keeping_64_bits
 from jaxops._autodiff import perturbed
-from jaxops._dispatch import registry
+from jaxops._dispatch import partitioner, registry, words
 from jaxops._dispatch.batching import batch
-from jaxops._kernels import Kernel, Results
+from jaxops._dispatch.splitting import Spec, named_axes, plan
+from jaxops._kernels import Check, Kernel, Results
 
 if TYPE_CHECKING:
     from jaxops._dispatch.context import Context
@@ -101,9 +102,27 @@ def _lower(
     platform: str | None, lowering: Any, *values: Any, tree: PyTreeDef, context: "Context"
 ) -> Sequence[Any]:
     ctx = context.lowered(lowering.module_context, platform)
-    with keeping_64_bits(lowering.avals_in, lowering.avals_out):
-        backend = registry.choose(tree.unflatten(lowering.avals_in), ctx)
-        # Inside `shard_map` a back end sees one device's block, so drop how the blocks vary.
-        types = [jax.core.ShapedArray(a.shape, a.dtype) for a in lowering.avals_in]
+    # Inside `shard_map` a back end sees one device's block, so drop how the blocks vary.
+    types = list(map(partitioner.bare, lowering.avals_in))
+    kernel, is_offloaded = tree.unflatten(types), platform not in (None, *ctx.platforms)
+    splits = partitioner.can_split(lowering.module_context) and not is_offloaded
+    with keeping_64_bits(types, lowering.avals_out):
+        if not splits or isinstance(kernel, Check):
+            backend = registry.choose(kernel, ctx)
+        elif any(array.size == 0 for array in (*types, *lowering.avals_out)):
+            backend = registry.BACKENDS["xla"]
+        else:
+            # Each device chooses for its own part. Asking now raises any error outside XLA.
+            registry.choose(kernel, ctx.replace(devices=1))
+            identity = tree, ctx, registry.usable(ctx)
+            planner = functools.partial(_plan, kernel, context)
+            return words.lower(lowering, values, named_axes(kernel), planner, identity)
         lower = mlir.lower_fun(lambda *arrays: backend.compute(tree.unflatten(arrays), ctx))
         return lower(lowering.replace(avals_in=types), *values)
+
+
+def _plan(
+    kernel: Kernel, context: "Context", mesh: dict[str, int], specs: list[Spec]
+) -> tuple[Callable[..., Results], list[Spec]]:
+    chosen, tree = plan(kernel, context.run, mesh, specs), jax.tree.structure(kernel)
+    return lambda *own: chosen.run(jax.tree.unflatten(tree, own)), chosen.operands + chosen.results

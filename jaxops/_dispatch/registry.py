@@ -83,6 +83,12 @@ def choose(kernel: Kernel, ctx: "Context") -> Backend:
     return BACKENDS["xla"]
 
 
+def usable(ctx: "Context") -> list[str]:
+    """The compiled back ends that `choose` may pick in this process."""
+    wanted = (b for b in BACKENDS.values() if b.platform == (ctx.platform or ""))
+    return [b.name for b in wanted if b.is_default() and not b.unavailable_reason()]
+
+
 def available_implementations() -> tuple[str, ...]:
     """Returns the values of `implementation` that work in this installation.
 

@@ -8,16 +8,18 @@ from jaxops._kernels.contraction import EdgeContraction, Reduction, broadcast, t
 from jaxops._kernels.count import Count
 from jaxops._kernels.cumsum import Cumsum
 from jaxops._kernels.extremum import Extremum, Ties, extreme
-from jaxops._kernels.kernel import Fill, Grouping, Kernel, Results, Run, Sortedness
+from jaxops._kernels.kernel import Axes, Fill, Grouping, Kernel, Results, Run, Sortedness
 from jaxops._kernels.matmul import Matmul
 from jaxops._kernels.mean import Mean
+from jaxops._kernels.multilinear import Multilinear
 from jaxops._kernels.order import Rank, Select, SortKernel, Top
 from jaxops._kernels.product import Product
-from jaxops._kernels.softmax import Softmax
-from jaxops._kernels.softmax_jacobian import SoftmaxJacobian
+from jaxops._kernels.softmax import Softmax, SoftmaxJacobian
+from jaxops._kernels.split import MeshAxes, Split
 from jaxops._kernels.variance import Variance, scaled_variance, unit_for
 
 __all__ = [
+    "Axes",
     "Check",
     "Count",
     "Cumsum",
@@ -28,6 +30,8 @@ __all__ = [
     "Kernel",
     "Matmul",
     "Mean",
+    "MeshAxes",
+    "Multilinear",
     "Product",
     "Rank",
     "Reduction",
@@ -38,6 +42,7 @@ __all__ = [
     "SoftmaxJacobian",
     "SortKernel",
     "Sortedness",
+    "Split",
     "Ties",
     "Top",
     "Variance",

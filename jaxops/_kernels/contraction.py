@@ -20,6 +20,7 @@ from jaxops._kernels.kernel import (
     signature,
 )
 from jaxops._kernels.multilinear import Multilinear
+from jaxops._kernels.split import Split
 
 Fusion = Literal["wanted", "either", "unwanted"]
 
@@ -65,7 +66,6 @@ class EdgeContraction(Multilinear):
 
     @property
     def wide(self) -> np.dtype:
-        """The dtype in which terms are multiplied and added."""
         factors = (a.dtype for name, a in self.operands().items() if name in self.FACTORS)
         return promoted(*map(accumulator, (self.dtype, *factors)))
 
@@ -79,7 +79,6 @@ class EdgeContraction(Multilinear):
         return self.winner_value is not None or self.winner_edge is not None
 
     def tables(self, index: str) -> dict[str, jax.Array]:
-        """The operands whose rows `"ids"` or `"sources"` name."""
         names = ("y", "winner_value", "winner_edge") if index == "ids" else ("x", "winner_x")
         given = self.operands()
         return {name: given[name] for name in names if name in given and index in given}
@@ -102,9 +101,6 @@ class EdgeContraction(Multilinear):
             real if self.sources is None else real & in_range(self.sources, self.nodes), rank
         )
 
-    def batched(self, position: int, size: int) -> Self:
-        return self.replace(shape=(*self.shape[:position], size, *self.shape[position:]))
-
     def invalid_reason(self) -> str | None:
         given = self.operands()
         if self.output in given or {"x", "y"} - {self.output} - given.keys():
@@ -121,6 +117,24 @@ class EdgeContraction(Multilinear):
         """As `Reduction.linearise`. A sum is its own linearisation."""
         return run(self), self, None
 
+    def on_device(self, split: Split, shape: tuple[int, ...]) -> Self:
+        own, edges = super().on_device(split, shape), self.ids.shape[-1]
+        if self.winner_edge is None:
+            return own
+        number = self.winner_edge - split.start("edges", edges)
+        return own.replace(winner_edge=jnp.where(in_range(number, edges), number, -1))
+
+    def across(self, split: Split) -> Results:
+        if self.onto_table or self.output != "x" or self.dtype.kind == "c":
+            return super().across(split)
+        # One device holds each row of a broadcast. Adding the bits keeps -0.0 and every NaN.
+        (rows,) = split.run(self)
+        if self.dtype == np.bool_:
+            return [split.sum(rows.astype(np.uint8)) != 0]
+        if jnp.issubdtype(self.dtype, jnp.floating):
+            rows = rows.view(f"uint{jnp.finfo(self.dtype).bits}")
+        return [split.sum(rows).view(self.dtype)]
+
 
 @signature
 class Reduction(Kernel):
@@ -129,6 +143,8 @@ class Reduction(Kernel):
     Its tangent is that of a sum of terms, divided by a count: of all terms for a mean, and of the
     winning terms for a max or min.
     """
+
+    SPLITS = EdgeContraction.SPLITS
 
     x: jax.Array  # (nodes, *features), of any dtype that `dtype` can hold
     dtype: np.dtype = parameter()  # of the result

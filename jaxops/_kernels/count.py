@@ -12,6 +12,9 @@ from jaxops._kernels.kernel import Kernel, parameter, signature
 class Count(Kernel):
     """The number of edges in each segment, as int32, less those whose source is not a node."""
 
+    SPLITS = ("edges", "segments")
+    SCATTERS = True
+
     sources: jax.Array | None = None
     nodes: int = parameter(default=0)
 

@@ -1,8 +1,21 @@
 """`Cumsum`: running sums."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, parameter, signature
+from jaxops._arrays import expand
+from jaxops._kernels.contraction import broadcast, total
+from jaxops._kernels.kernel import (
+    Linearised,
+    Results,
+    RowKernel,
+    Run,
+    Tangents,
+    parameter,
+    signature,
+)
+from jaxops._kernels.split import Split
 
 
 @signature
@@ -13,6 +26,8 @@ class Cumsum(RowKernel):
     the sum of the later cotangents: the running sum in the other direction.
     """
 
+    SPLITS = ("edges", "features")
+
     reverse: bool = parameter(default=False)
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
@@ -22,3 +37,17 @@ class Cumsum(RowKernel):
         self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array
     ) -> jax.Array:
         return run(self.replace(x=cotangent, reverse=not self.reverse))[0]
+
+    def spans(self) -> set[str | None]:
+        return {"edges"}
+
+    def across(self, split: Split) -> Results:
+        """Adds to each row its segment's sum over the devices that come before this one."""
+        (sums,) = split.run(total(self, self.x))
+        before = jnp.zeros_like(sums)
+        for name in reversed(split.mesh_axes["edges"]):  # the nearest neighbours first
+            parts, own = split.stacked(sums, name), jax.lax.axis_index(name)
+            others = expand(jnp.arange(len(parts), dtype=np.int32), parts.ndim)
+            earlier = jnp.where(others > own if self.reverse else others < own, parts, 0)
+            before, sums = before + earlier.sum(0, sums.dtype), parts.sum(0, sums.dtype)
+        return [split.run(self)[0] + split.run(broadcast(self, before, fusion="wanted"))[0]]

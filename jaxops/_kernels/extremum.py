@@ -5,9 +5,11 @@ from typing import Literal
 import jax
 import numpy as np
 
-from jaxops._arrays import accumulator, identity, materialize, wide_type
+from jaxops._arrays import MAX_ROWS, accumulator, expand, identity, materialize, where, wide_type
 from jaxops._kernels.contraction import EdgeContraction, Reduction
+from jaxops._kernels.count import Count
 from jaxops._kernels.kernel import Fill, Grouping, Results, Run, parameter, signature
+from jaxops._kernels.split import Split
 
 Ties = Literal["all", "split", "first"]
 
@@ -62,6 +64,27 @@ class Extremum(Reduction):
             return results, stored.terms().replace(winner_edge=results[1]), None
         divisor = results[1] if self.ties == "split" else None
         return results, stored.winning_terms(results[0]), divisor
+
+    def filled(self, best: jax.Array, run: Run) -> jax.Array:
+        """Puts the fill into the segments of `best` that have no edge."""
+        if not self.fills:
+            return best
+        (counts,) = run(Count.of(self.terms()))
+        return where(expand(counts > 0, best.ndim), best, self.fill.to(best.dtype))
+
+    def across(self, split: Split) -> Results:
+        """A device's winners count only where its extreme is that of all devices."""
+        unfilled = Fill.of(identity(self.op, self.dtype), self.dtype)
+        own, *winners = split.run(self.replace(fill=unfilled))
+        best = split.extreme(self.op, own)
+        has_won = (own == best) | (own != own)
+        if self.with_winners and self.ties == "split":
+            winners = [split.sum(where(has_won, winners[0], 0))]
+        elif self.with_winners:
+            numbers = winners[0] + split.start("edges", self.ids.shape[-1])
+            first = split.extreme("min", where(has_won & (winners[0] >= 0), numbers, MAX_ROWS))
+            winners = [where(first == MAX_ROWS, -1, first)]
+        return [self.filled(best, lambda count: count.across(split)), *winners]
 
 
 def extreme(op: Literal["max", "min"], groups: Grouping, x: jax.Array) -> Extremum:

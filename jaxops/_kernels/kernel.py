@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
@@ -10,11 +11,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._arrays import accumulator, expand, in_range
+from jaxops._kernels.split import Split
 
 Results = Sequence[jax.Array]
 Run = Callable[["Kernel"], Results]
 Tangents = dict[str, jax.Array]
 Linearised = tuple[Results, jax.Array | None]  # the results, and the tangent of the first
+Axes = tuple[str | None, ...]  # a name for each axis of an array, or `None` for one of its own
 Sortedness = Literal["unknown", "hinted", "sorted"]
 _K = TypeVar("_K")
 
@@ -84,6 +87,12 @@ class Kernel(Grouping, abc.ABC):
 
     # Whether one lowering may be reused for several calls.
     CACHEABLE: ClassVar[bool] = True
+    # Which of "edges", "nodes", "segments" and "features" devices may divide. A batch always is.
+    SPLITS: ClassVar[tuple[str, ...]] = ()
+    # Whether `across` only sums, so that each device may be left with a slice of the sums.
+    SCATTERS: ClassVar[bool] = False
+    # What the results have a row for.
+    RESULT_ROWS: ClassVar[str | None] = "segments"
 
     @classmethod
     def on(cls, groups: Grouping, **fields: Any) -> Self:
@@ -126,10 +135,52 @@ class Kernel(Grouping, abc.ABC):
         """The cotangent of operand `name`, of type `like`, or `None` if it is not linear there."""
         return None
 
+    def axes(self, name: str | None, rank: int) -> Axes:
+        """Names the axes of an operand, or for `None` of a result. Equal names are split alike."""
+        batch = (f"batch {i}" for i in range(self.axis))
+        features = (f"features {i}" for i in range(rank - self.axis - 1))
+        return (*batch, self.rows_of(name), *features)
+
+    def rows_of(self, name: str | None) -> str | None:
+        """What an operand, or for `None` a result, has a row for."""
+        if name in ("x", "winner_x") and "sources" in self.operands():
+            return "nodes"
+        if name in ("y", "matrices", "winner_value", "winner_edge", "places"):
+            return "segments"
+        return self.RESULT_ROWS if name is None else "edges"
+
+    def splits(self) -> tuple[str, ...]:
+        """`SPLITS`, for a kernel where that depends on the call."""
+        return self.SPLITS
+
+    def spans(self) -> set[str | None]:
+        """The axes whose parts `across` must combine even though the results have them."""
+        return set()
+
+    def on_device(self, split: Split, shape: tuple[int, ...]) -> Self:
+        """Makes one device's operands a call of their own, whose first result has `shape`.
+
+        An index out of range is padding. So a device that holds a slice of a table subtracts the
+        slice's start, and ignores the edges that name other rows.
+        """
+        segments = self.segments // math.prod(map(jax.lax.axis_size, split.mesh_axes["segments"]))
+        indices = {"ids": self.ids - split.start("segments", segments)}
+        if split.mesh_axes["nodes"]:
+            given = self.operands()
+            nodes = (given["x"].shape if "x" in given else shape)[self.axis]
+            indices["sources"] = given["sources"] - split.start("nodes", nodes)
+        return self.rearranged(segments=segments, **indices)
+
+    def across(self, split: Split) -> Results:
+        """The whole call's results, where this device has only some of their terms."""
+        return [split.sum(result) for result in split.run(self)]
+
 
 @signature
 class RowKernel(Kernel):
     """A kernel that reads a row for each id, in a dtype that needs no widening."""
+
+    RESULT_ROWS: ClassVar[str | None] = "edges"
 
     x: jax.Array  # (rows, *features)
 

@@ -1,5 +1,6 @@
 """`Matmul`: each row times its segment's matrix."""
 
+import math
 from typing import Literal
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import accumulator, is_symbolic, promoted, wide_type
-from jaxops._kernels.kernel import parameter, signature
+from jaxops._kernels.kernel import Axes, parameter, signature
 from jaxops._kernels.multilinear import Multilinear
 
 
@@ -16,7 +17,7 @@ class Matmul(Multilinear):
     """A derivative of S, the sum over rows r of `x[r] @ matrices[ids[r]] @ y[r]`.
 
     Outputs `y` and `x` are products with each row's matrix or its transpose, and `matrices` is each
-    segment's sum of outer products. It has no batch axes: `vmap` lays a batch end to end.
+    segment's sum of outer products. `matrices` may have size 1 on a batch axis that shares them.
     """
 
     FACTORS = ("x", "y", "matrices")
@@ -30,7 +31,7 @@ class Matmul(Multilinear):
     @property
     def sides(self) -> tuple[int, ...]:
         """The shape of one matrix."""
-        return (self.shape if self.matrices is None else self.matrices.shape)[1:]
+        return (self.shape if self.matrices is None else self.matrices.shape)[-2:]
 
     def tables(self, index: str) -> dict[str, jax.Array]:
         return {"matrices": self.matrices} if index == "ids" and self.matrices is not None else {}
@@ -39,19 +40,25 @@ class Matmul(Multilinear):
         return index == "ids" and self.matrices is None
 
     def table_rows(self, index: str) -> tuple[int, ...]:
-        return (self.segments,)
+        return (self.shape if self.matrices is None else self.matrices.shape)[:-2]
+
+    def axes(self, name: str | None, rank: int) -> Axes:
+        inner, outer = "features in", "features out"
+        sides = {"x": ("edges", inner), "y": ("edges", outer), "ids": ("edges",)}
+        batch = super().axes(name, rank)[: self.axis]
+        return (*batch, *sides.get(name or self.output, ("segments", inner, outer)))
 
     def invalid_reason(self) -> str | None:
         given = self.operands().keys() - {"ids"}
         if given != set(self.FACTORS) - {self.output}:
             return f"output {self.output} needs exactly the other factors, got {', '.join(given)}"
-        if any(not is_symbolic(size) and size > 10**9 for size in (self.ids.size, self.segments)):
+        sizes = self.ids.size, math.prod(self.table_rows("ids"))
+        if any(not is_symbolic(size) and size > 10**9 for size in sizes):
             return "it takes up to 10^9 rows and segments, in a whole vmap batch too"
         return None
 
     @property
     def wide(self) -> np.dtype:
-        """The dtype in which products are added."""
         return wide_type(self._promoted(self.dtype))
 
     def product(self, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._arrays import divide_by_count
+from jaxops._arrays import divide_by_count, expand, where
 from jaxops._kernels.contraction import EdgeContraction, Reduction
 from jaxops._kernels.count import Count
 from jaxops._kernels.kernel import Results, Run, parameter, signature
+from jaxops._kernels.split import Split
 
 
 @signature
@@ -15,6 +16,8 @@ class Mean(Reduction):
 
     The count does not depend on the values, so d mean = d sum / count.
     """
+
+    SCATTERS = True
 
     with_count: bool = parameter(default=False)
 
@@ -34,3 +37,14 @@ class Mean(Reduction):
     ) -> jax.Array:
         terms = self.terms()
         return terms.transpose(run, name, like, divide_by_count(cotangent, run(Count.of(terms))[0]))
+
+    def in_steps(self, run: Run) -> Results:
+        """The mean from a sum and a count."""
+        (sums,), (counts,) = run(self.terms()), run(Count.of(self.terms()))
+        out = divide_by_count(sums, counts)
+        if not self.fill.equals(0):
+            out = where(expand(counts > 0, out.ndim), out, self.fill.to(out.dtype))
+        return [out.astype(self.dtype), counts][: len(self.results())]
+
+    def across(self, split: Split) -> Results:
+        return self.in_steps(lambda step: step.across(split))

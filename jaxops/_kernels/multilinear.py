@@ -1,13 +1,15 @@
 """`Multilinear`: the kernels that are closed under differentiation."""
 
+import abc
 import functools
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
-from jaxops._kernels.kernel import Kernel, Linearised, Run, Tangents, parameter, signature
+from jaxops._kernels.kernel import Kernel, Linearised, Results, Run, Tangents, parameter, signature
+from jaxops._kernels.split import Split
 
 
 @signature
@@ -20,10 +22,24 @@ class Multilinear(Kernel):
     """
 
     FACTORS: ClassVar[tuple[str, ...]]
+    SPLITS = ("edges", "nodes", "segments", "features")
+    SCATTERS = True
 
     output: str = parameter()
     shape: tuple[int, ...] = parameter()  # of the result
     dtype: np.dtype = parameter()
+
+    @property
+    @abc.abstractmethod
+    def wide(self) -> np.dtype:
+        """The dtype in which terms are multiplied and added."""
+
+    @abc.abstractmethod
+    def tables(self, index: str) -> dict[str, jax.Array]:
+        """The operands whose rows `"ids"` or `"sources"` name."""
+
+    def batched(self, position: int, size: int) -> Self:
+        return self.replace(shape=(*self.shape[:position], size, *self.shape[position:]))
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.shape, self.dtype)]
@@ -38,3 +54,12 @@ class Multilinear(Kernel):
     def transpose(self, run: Run, name: str, like: Any, cotangent: jax.Array) -> jax.Array:
         swapped = {self.output: cotangent, name: None}
         return run(self.replace(output=name, shape=like.shape, dtype=like.dtype, **swapped))[0]
+
+    def rows_of(self, name: str | None) -> str | None:
+        return super().rows_of(name or self.output)
+
+    def on_device(self, split: Split, shape: tuple[int, ...]) -> Self:
+        return super().on_device(split, shape).replace(shape=shape)
+
+    def across(self, split: Split) -> Results:
+        return [split.sum(split.run(self.replace(dtype=self.wide))[0]).astype(self.dtype)]

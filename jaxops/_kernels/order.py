@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._kernels.kernel import RowKernel, parameter, signature
+from jaxops._arrays import sort_keys
+from jaxops._kernels.kernel import Axes, Results, RowKernel, parameter, signature
+from jaxops._kernels.split import Split
 
 
 @signature
@@ -13,6 +15,8 @@ class SortKernel(RowKernel):
 
     NaN comes first in either direction. Equal values keep row order, and 0.0 equals -0.0.
     """
+
+    SPLITS = ("features",)
 
     descending: bool = parameter(default=False)
 
@@ -31,18 +35,48 @@ class Rank(SortKernel):
 
 
 @signature
-class Top(SortKernel):
-    """The rows at each segment's first `count` places, along a last axis, and -1 where it ends."""
+class _Choice(SortKernel):
+    """A kernel that answers with `count` rows of each segment and feature, along a last axis."""
+
+    RESULT_ROWS = "segments"
+
+    def axes(self, name: str | None, rank: int) -> Axes:
+        axes = super().axes(name, rank)
+        return (*axes[:-1], None) if name in (None, "places") else axes
+
+    def chosen(self, count: int) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((*self.table_shape(self.segments, self.x), count), np.int32)]
+
+
+@signature
+class Top(_Choice):
+    """The rows at each segment's first `count` places, and -1 where it ends."""
 
     count: int = parameter()
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        shape = (*self.table_shape(self.segments, self.x), self.count)
-        return [jax.ShapeDtypeStruct(shape, np.int32)]
+        return self.chosen(self.count)
+
+    def splits(self) -> tuple[str, ...]:
+        """Merging the devices' best rows pays only where they are a small share of all rows."""
+        is_few = self.count <= 32 or 64 * self.count * self.segments <= self.ids.shape[-1]
+        return ("edges", "features") if is_few else self.SPLITS
+
+    def across(self, split: Split) -> Results:
+        """The best rows of all are among each device's best."""
+        (rows,) = split.run(self)
+        x = self.x[..., None]
+        keys = sort_keys(jnp.take_along_axis(x, rows, self.axis, mode="clip"), self.descending)
+        is_missing = (rows < 0).astype(np.int32)
+        best = [is_missing, keys, rows + split.start("edges", self.ids.shape[-1])]
+        for name in split.over:
+            joined = [jnp.concatenate(split.stacked(part, name), -1) for part in best]
+            best = [part[..., : self.count] for part in jax.lax.sort(joined, num_keys=3)]
+        return [jnp.where(best[0] > 0, -1, best[2])]
 
 
 @signature
-class Select(SortKernel):
+class Select(_Choice):
     """`Top` for any places. One that its segment does not have gives -1."""
 
     places: jax.Array  # (segments, count) int32
@@ -52,5 +86,4 @@ class Select(SortKernel):
         return self.places.shape[-1]
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        shape = (*self.table_shape(self.segments, self.x), self.count)
-        return [jax.ShapeDtypeStruct(shape, np.int32)]
+        return self.chosen(self.count)

@@ -6,12 +6,16 @@ import numpy as np
 
 from jaxops._arrays import where
 from jaxops._kernels.contraction import broadcast, total
-from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, signature
+from jaxops._kernels.kernel import Linearised, Results, RowKernel, Run, Tangents, signature
+from jaxops._kernels.split import Split
 
 
 @signature
 class Product(RowKernel):
     """The product of the rows of each segment. An empty one gives 1."""
+
+    SPLITS = ("edges", "segments", "features")
+    RESULT_ROWS = "segments"
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.table_shape(self.segments, self.x), self.x.dtype)]
@@ -20,6 +24,12 @@ class Product(RowKernel):
         """d prod(x) is the sum over rows i of dx[i] times the product of the other rows."""
         moved = self._others(run) * tangents["x"]
         return run(self), run(total(self, moved))[0]
+
+    def across(self, split: Split) -> Results:
+        (product,) = split.run(self)
+        for name in split.over:
+            product = jax.lax.reduce_prod(split.stacked(product, name), (0,))
+        return [product]
 
     def _others(self, run: Run) -> jax.Array:
         """For each row, the product of the other rows of its segment.

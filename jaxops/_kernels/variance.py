@@ -7,10 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arrays import accumulator, expand, where
+from jaxops._arrays import accumulator, divide_by_count, expand, materialize, where
 from jaxops._kernels.contraction import broadcast, total
-from jaxops._kernels.kernel import Fill, Kernel, Linearised, Run, Tangents, parameter, signature
+from jaxops._kernels.kernel import (
+    Fill,
+    Kernel,
+    Linearised,
+    Results,
+    Run,
+    Tangents,
+    parameter,
+    signature,
+)
 from jaxops._kernels.mean import Mean
+from jaxops._kernels.split import Split
 
 
 @signature
@@ -23,6 +33,8 @@ class Variance(Kernel):
     `centre`; and the number of rows. Subtracting the two parts in turn loses no digits to a large
     common offset, and equal rows deviate by exactly 0. An empty segment gives zeros.
     """
+
+    SPLITS = ("edges", "segments", "features")
 
     x: jax.Array  # (rows, *features), floating-point
     ddof: int = parameter(default=0)
@@ -68,6 +80,29 @@ class Variance(Kernel):
         else:
             tangent = _inner(run, self, 2 * deviations, dx, counts, self.ddof)
         return results[: len(self.results())], tangent
+
+    def across(self, split: Split) -> Results:
+        """The variance is the mean of the devices' variances plus the variance of their means.
+
+        Their means are taken relative to the largest, so equal rows still deviate by exactly 0.
+        """
+        std, centre, rest, own = split.run(self.replace(ddof=0, root=True, with_mean=True))
+        counts, has_rows = split.sum(own), expand(own > 0, std.ndim)
+        share = divide_by_count(expand(own.astype(std.dtype), std.ndim), counts)
+        pivot = split.extreme("max", where(has_rows, centre, -jnp.inf))
+        pivot = where(expand(counts > 0, std.ndim), pivot, 0)
+        mean = where(has_rows, centre - pivot + rest, 0)
+        offset = split.sum(share * mean)
+        apart = where(has_rows, mean - offset, 0)
+        unit = unit_for(split.extreme("max", jnp.maximum(std, jnp.abs(apart))))
+        scaled = split.sum(share * ((std / unit) ** 2 + (apart / unit) ** 2))
+        freedom = counts - np.int32(self.ddof)
+        scaled *= divide_by_count(expand(counts.astype(std.dtype), std.ndim), freedom)
+        scaled = where(expand(freedom > 0, std.ndim), scaled, 0)
+        result = jnp.sqrt(scaled) * unit if self.root else scaled * unit * unit
+        # Without the barrier, XLA may simplify `centre - pivot` to `offset`.
+        centre = materialize(pivot + offset)
+        return [result, centre, offset - (centre - pivot), counts][: len(self.results())]
 
 
 def unit_for(size: jax.Array) -> jax.Array:

@@ -34,7 +34,7 @@ def segment_argmax(
     ctx = Context.checked("segment_argmax", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    return call.apply(first_winner, kind="max")
+    return call.apply(first_winner, numbers_rows=True, kind="max")
 
 
 def segment_argmin(
@@ -57,7 +57,7 @@ def segment_argmin(
     ctx = Context.checked("segment_argmin", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     check_real(call)
-    return call.apply(first_winner, kind="min")
+    return call.apply(first_winner, numbers_rows=True, kind="min")
 
 
 def first_winner(

@@ -172,7 +172,7 @@ def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
     if mode is None or as_choice(op, "mode", mode, modes) != "clip":
         return call
     ids = jnp.clip(call.groups.ids, 0, jnp.int32(size) - 1)
-    return call._replace(groups=call.groups.replace(ids=ids))
+    return call._replace(groups=call.groups.replace(ids=ids), per_row=0)
 
 
 def _bucketed_sum(ctx: Context, x: jax.Array, groups: Grouping, *, bucket_size: int) -> jax.Array:

@@ -1,6 +1,5 @@
-"""Checks a public call, and applies the op's body to one row per id, along axis 0, in a `jit`."""
+"""Checks the data and the ids of a public call."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -8,30 +7,18 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_int, check_fits, concrete, fits_jax, read_array
-from jaxops._arrays import is_symbolic, keeping_64_bits
-from jaxops._autodiff import vary_together
+from jaxops._arrays import is_symbolic
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Grouping, Sortedness
 from jaxops._segment import meshes
 from jaxops._segment.indices import as_slots
+from jaxops._segment.layout import Layout, Shapes, apply
 from jaxops._segment.segments import Segments, as_segments
 
 Ids = ArrayLike | Segments
-# What the data, then the result, has an entry for. "slots" are two axes, segments and places in
-# them. A "stack" of segments has a new first axis.
-Shapes = Literal[
-    "rows->segments",
-    "rows->rows",
-    "rows->slots",
-    "rows->stack",
-    "segments->rows",
-    "slots->rows",
-    "nodes->segments",
-]
 _Result = TypeVar("_Result")
 
 
@@ -42,6 +29,7 @@ class Call(NamedTuple):
     data: Any
     groups: Grouping
     axis: int
+    per_row: int = 0  # as in `Segments`
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,7 +44,8 @@ class Call(NamedTuple):
 
     def on_ids(self, out_sharding: Sharding) -> "Call":
         """The call whose data are the ids, for a result that depends on nothing else."""
-        return Call(self.ctx.replace(out_sharding=out_sharding), self.groups.ids, self.groups, 0)
+        ctx = self.ctx.replace(out_sharding=out_sharding)
+        return self._replace(ctx=ctx, data=self.groups.ids, axis=0)
 
     def slots(self, name: str, value: object) -> int:
         """Checks the argument that gives each segment's number of entries in the result."""
@@ -78,12 +67,15 @@ class Call(NamedTuple):
         shapes: Shapes = "rows->segments",
         is_sum: bool = False,
         contracts: bool = False,
+        numbers_rows: bool = False,
         **static: object,
     ) -> _Result:
         """Returns `body(ctx, data, groups, *arrays, **static)`, along the call's axis.
 
-        `is_sum` says that the results of parts of the rows add up to the whole, and that `arrays`
-        have an entry per id. `contracts` says that the data's last axis is summed over.
+        Wrap an array with an entry per id in `PerRow`, and one that indices read in `Table`.
+        `is_sum` says that the results of parts of the rows add up to the whole. `contracts` says
+        that the data's last axis is summed over, and `numbers_rows` that the last result holds the
+        numbers of rows.
         """
         ctx, values = self.ctx, self.groups.segments * self.width
         if meshes.unreduced_axes(ctx.out_sharding) and not is_sum:
@@ -97,8 +89,18 @@ class Call(NamedTuple):
                 f"{ctx.op}: num_segments={self.groups.segments} asks for {values} values, above "
                 "the limit of 2^48. Pass fewer segments."
             )
-        layout = self.axis, shapes, contracts
-        return _apply(ctx, body, tuple(static.items()), layout, self.data, self.groups, *arrays)
+        layout = Layout(self.axis, shapes, contracts, numbers_rows, self._batched_per_row())
+        return apply(ctx, body, tuple(static.items()), layout, self.data, self.groups, *arrays)
+
+    def _batched_per_row(self) -> int:
+        """`per_row`, where it pays to treat each row of the batch as a call of its own."""
+        shape, segments = self.groups.ids.shape, self.groups.segments
+        if not self.per_row or self.ctx.plain or meshes.unreduced_axes(self.ctx.out_sharding):
+            return 0
+        # Inside `shard_map`, or after slicing, the ids are only a part of their batch.
+        is_whole = len(shape) == 2 and shape[0] * self.per_row == segments
+        is_usable = is_whole and not is_symbolic(segments, *shape) and 0 not in shape
+        return self.per_row if is_usable and meshes.may_be_split(self.data) else 0
 
 
 def check_call(
@@ -145,7 +147,7 @@ def check_call(
     hinted = not isinstance(indices_are_sorted, jax.core.Tracer) and bool(indices_are_sorted)
     order: Sortedness = "sorted" if segments.in_order else "hinted" if hinted else "unknown"
     groups = Grouping(ids=segments.ids, segments=segments.num_segments, order=order)
-    return Call(ctx, array, groups, start)
+    return Call(ctx, array, groups, start, segments.per_row)
 
 
 def check_ids(ctx: Context, segment_ids: object, num_segments: object) -> Call:
@@ -188,54 +190,3 @@ def table_size(op: str, name: str, table: Any, axis: object, segment_ids: object
             f"Segments have num_segments={segment_ids.num_segments}. Pass one entry per segment."
         )
     return size
-
-
-@jax.jit(static_argnums=(0, 1, 2, 3))
-def _apply(
-    ctx: Context,
-    body: Callable[..., Any],
-    static: tuple[tuple[str, object], ...],
-    layout: tuple[int, Shapes, bool],
-    data: jax.Array,
-    groups: Grouping,
-    *arrays: jax.Array | None,
-) -> Any:
-    (axis, shapes, contracts), ids = layout, groups.ids
-    given, made = shapes.split("->")
-    rows_in, rows_out = given == "rows", made == "rows"
-    after = axis + (ids.ndim if rows_in else 1)
-
-    def along_axis(*operands: jax.Array | None) -> jax.Array:
-        data, ids, *rest = vary_together(*operands)
-        if rows_in:
-            data = jnp.broadcast_to(data, (*data.shape[:axis], *ids.shape, *data.shape[after:]))
-        flat = groups.rearranged(ids=ids.reshape(ids.size))
-
-        def along_first(rows: jax.Array) -> jax.Array:
-            return body(ctx, rows, flat, *rest, **dict(static))
-
-        mapped = functools.reduce(lambda f, _: jax.vmap(f), range(axis), along_first)
-        out = mapped(jax.lax.collapse(data, axis, after))
-        if rows_out:
-            return out.reshape(*out.shape[:axis], *ids.shape, *out.shape[axis + 1 :])
-        return jnp.moveaxis(out, axis, 0) if made == "stack" else out
-
-    def default_spec() -> PartitionSpec:
-        """Segments are replicated, rows lie as they came, and other axes keep their sharding."""
-        spec = jax.typeof(data).sharding.spec.partitions[: data.ndim - contracts]
-        if rows_out and rows_in:
-            return PartitionSpec(*spec)
-        before, behind = spec[:axis], spec[after + (given == "slots") :]
-        middle = (None,) * (1 + (made == "slots"))
-        middle = jax.typeof(ids).sharding.spec.partitions if rows_out else middle
-        if set(jax.tree.leaves(middle)) & set(jax.tree.leaves(before + behind)):
-            middle = (None,) * len(middle)
-        return PartitionSpec(*[None] * (made == "stack"), *before, *middle, *behind)
-
-    operands = (data, ids, *arrays)
-    with keeping_64_bits(operands):
-        if meshes.unreduced_axes(ctx.out_sharding):
-            row_axes = [axis if rows_in and data.shape[axis:after] == ids.shape else None, 0]
-            row_axes += [None if array is None else 0 for array in arrays]
-            return meshes.partial_sums(ctx.op, along_axis, operands, row_axes, ctx.out_sharding)
-        return meshes.on_mesh(ctx.op, along_axis, operands, ctx.out_sharding, default_spec)

@@ -38,6 +38,11 @@ def on_mesh(
         return jax.lax.with_sharding_constraint(f(*operands), out_sharding)
 
 
+def may_be_split(array: jax.Array) -> bool:
+    """Whether the program may have several devices. `jit`'s `in_shardings` do not show in types."""
+    return jax.device_count() > 1 or not _find_mesh("", [array], None).empty
+
+
 def unreduced_axes(sharding: Sharding) -> frozenset[str]:
     return frozenset() if sharding is None else _spec(sharding).unreduced
 

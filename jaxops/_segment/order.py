@@ -58,7 +58,9 @@ def segment_top_k(
     if fill_value is None:
         fill_value = identity("max" if largest else "min", call.dtype)
     fill = fill_operand(call.ctx.op, fill_value, call.dtype)
-    return call.apply(_top_k, fill, shapes="rows->slots", count=count, largest=largest)
+    return call.apply(
+        _top_k, fill, shapes="rows->slots", numbers_rows=True, count=count, largest=largest
+    )
 
 
 def segment_rank(

@@ -15,6 +15,7 @@ from jaxops._kernels import EdgeContraction, Grouping, Matmul
 from jaxops._segment.call import Call, Ids, as_axis, check_call, check_table, table_size
 from jaxops._segment.dtypes import as_factor, product_type, sum_type
 from jaxops._segment.indices import as_indices, as_size, to_int32
+from jaxops._segment.layout import PerRow, Table
 from jaxops._segment.segments import Segments, as_segments
 
 
@@ -79,7 +80,9 @@ def gather_dot(
     if not jnp.issubdtype(dtype, jnp.inexact):
         with keeping_64_bits(scalar := jax.ShapeDtypeStruct((), dtype)):
             dtype = jax.eval_shape(jnp.sum, scalar).dtype
-    return call.apply(_dot, left, index, shapes="segments->rows", contracts=True, dtype=dtype)
+    return call.apply(
+        _dot, Table(left), PerRow(index), shapes="segments->rows", contracts=True, dtype=dtype
+    )
 
 
 def segment_matmul(
@@ -148,9 +151,9 @@ def multiply(
             f"{table.shape[1]}."
         )
     dtype = product_type(call.data, table)
-    return call.apply(
+    return call._replace(per_row=0).apply(
         _matmul,
-        table,
+        Table(table),
         shapes="rows->rows",
         contracts=True,
         dtype=_result_type(call, dtype, preferred_element_type),
@@ -225,7 +228,7 @@ def _dot(
         output="weights",
         shape=(groups.ids.size, *features[:-1]),
         dtype=dtype,
-        sources=sources.reshape(groups.ids.shape),
+        sources=sources,
         x=x,
         y=y,
     )

@@ -13,8 +13,9 @@ from jaxops._arrays import accumulator, exact_divmod, expand, where
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Grouping, Select
 from jaxops._segment import steps
-from jaxops._segment.call import Call, Ids, Shapes, check_call, check_real
+from jaxops._segment.call import Call, Ids, check_call, check_real
 from jaxops._segment.dtypes import float_type, widen
+from jaxops._segment.layout import Shapes
 from jaxops._segment.order import sortable
 from jaxops._segment.reduction import fill_operand
 

@@ -23,6 +23,7 @@ from jaxops._kernels import (
 from jaxops._segment import steps, vjp
 from jaxops._segment.call import Call
 from jaxops._segment.dtypes import as_factor, float_type, widen
+from jaxops._segment.layout import PerRow
 
 Kind = Literal["sum", "mean", "weighted_mean", "max", "min"]
 
@@ -48,8 +49,8 @@ def run_reduction(
         value = fill.to(dtype)  # as NumPy, which does not tie the call to the scalar's device
     return call.apply(
         _reduce,
-        sources,
-        weights,
+        PerRow(sources),
+        PerRow(weights),
         value if is_operand else None,
         shapes="rows->segments" if sources is None else "nodes->segments",
         is_sum=kind == "sum" and not is_operand and value == 0,
@@ -102,10 +103,6 @@ def _reduce(
     ties: Ties,
 ) -> jax.Array:
     dtype = fill.dtype
-    if sources is not None:
-        if weights is not None:
-            weights = jax.lax.collapse(weights, 0, sources.ndim)
-        sources = sources.reshape(groups.ids.shape)
     x, weights = jax.tree.map(lambda array: as_factor(array, dtype), (x, weights))
     terms = total(groups, x, sources, weights, dtype)
     shared: dict[str, Any] = {"x": x, "sources": sources, "weights": weights, "fill": fill}

@@ -30,6 +30,8 @@ class Segments:
         num_segments: the number of segments, empty ones included.
         in_order: whether the ids are sorted by construction, so that `segment_pool` need not
             fetch them to check.
+        per_row: for `(batch, tokens)` ids, how many consecutive segments each row of the batch has
+            to itself, or 0 if rows may share one. Devices that split such a batch send nothing.
 
     Examples:
         >>> segments = jaxops.Segments.from_lengths([2, 1, 0], num_rows=4)
@@ -42,6 +44,7 @@ class Segments:
     ids: jax.Array
     num_segments: int = dataclasses.field(metadata={"static": True})
     in_order: bool = dataclasses.field(default=False, metadata={"static": True})
+    per_row: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def num_rows(self) -> int:
@@ -115,7 +118,7 @@ class Segments:
                 f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
             )
         batch = jnp.arange(array.shape[0], dtype=np.int32)
-        return cls(where(array.astype(bool), batch[:, None], -1), array.shape[0], True)
+        return cls(where(array.astype(bool), batch[:, None], -1), array.shape[0], True, 1)
 
     @classmethod
     def from_keys(
@@ -148,11 +151,20 @@ class Segments:
         return cls(ids, size), unique_keys
 
 
+class _Unrecorded(int):
+    """The `per_row` of a program that was exported without one. It takes `Segments` with any."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    __hash__ = int.__hash__
+
+
 jax.export.register_pytree_node_serialization(
     Segments,
     serialized_name="jaxops.Segments",
     serialize_auxdata=lambda static: json.dumps(static).encode(),
-    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    deserialize_auxdata=lambda text: (*json.loads(text), _Unrecorded())[:3],
 )
 
 
@@ -161,17 +173,18 @@ def as_segments(
 ) -> Segments:
     """Checks either way of giving a grouping. The ids stay a NumPy array if they came as one."""
     size = None if num_segments is None else as_size(op, "num_segments", num_segments)
-    in_order = isinstance(segment_ids, Segments) and segment_ids.in_order
+    facts: tuple[Any, ...] = ()
     if isinstance(segment_ids, Segments):
         if size is not None and size != segment_ids.num_segments:
             raise ValueError(
                 f"{op}: num_segments={size} contradicts the {segment_ids.num_segments} segments "
                 "of the Segments given. Leave num_segments out."
             )
+        facts = segment_ids.in_order, int(segment_ids.per_row)
         segment_ids, size = segment_ids.ids, as_size(op, "num_segments", segment_ids.num_segments)
     ids = as_indices(op, name, segment_ids)
     size = infer_num_segments(op, ids) if size is None else size
-    return Segments(to_int32(ids, size), size, in_order)
+    return Segments(to_int32(ids, size), size, *facts)
 
 
 def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:

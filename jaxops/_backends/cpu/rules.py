@@ -12,7 +12,7 @@ from jaxops._arrays import accumulator, batch_starts, identity, wide_type
 from jaxops._backends import compositions, ffi, sparse
 from jaxops._backends.cpu import choice, library
 from jaxops._backends.cpu.dtypes import converted, needs_copy, readable, table_dtype
-from jaxops._backends.xla.matmul import matmul
+from jaxops._backends.xla import matmul
 from jaxops._dispatch import Backend, Context
 from jaxops._kernels import EdgeContraction, Fill, Kernel, Results
 
@@ -34,9 +34,7 @@ def call(handler: str, k: Kernel, types: Types | None = None, **attributes: Any)
 
 
 # XLA does the matrix products. C++ only groups the rows that share a matrix.
-register(kernels.Matmul)(
-    sparse.on_used_rows(sparse.xla_converts)(functools.partial(matmul, backend=CPU))
-)
+register(kernels.Matmul)(matmul.rule(CPU))
 
 
 @register(EdgeContraction, is_faster=choice.is_faster_on_edges)

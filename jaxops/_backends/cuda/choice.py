@@ -61,7 +61,7 @@ _register = functools.partial(CUDA.register, unsupported_reason=_unsupported_rea
 _register(EdgeContraction)(rules.contraction)
 _register(Count)(rules.count)
 _register(kernels.Extremum)(rules.extremum)
-_register(kernels.Mean)(compositions.rule(compositions.mean, CUDA))
-_register(kernels.Softmax)(compositions.rule(compositions.softmax, CUDA))
-_register(kernels.SoftmaxJacobian)(compositions.rule(compositions.softmax_jacobian, CUDA))
+_register(kernels.Mean, kernels.Softmax, kernels.SoftmaxJacobian)(
+    compositions.rule(compositions.in_steps, CUDA)
+)
 _register(kernels.Variance)(compositions.rule(compositions.variance, CUDA))

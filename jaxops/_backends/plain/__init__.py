@@ -68,9 +68,8 @@ def _with_derivative(rule: Rule) -> Rule:
 
 
 PLAIN.register(Matmul)(compositions.rule(compositions.matmul, PLAIN))
-PLAIN.register(Mean)(compositions.rule(compositions.mean, PLAIN))
-PLAIN.register(SoftmaxJacobian)(compositions.rule(compositions.softmax_jacobian, PLAIN))
-PLAIN.register(Softmax)(_with_derivative(compositions.rule(compositions.softmax, PLAIN)))
+PLAIN.register(Mean, SoftmaxJacobian)(compositions.rule(compositions.in_steps, PLAIN))
+PLAIN.register(Softmax)(_with_derivative(compositions.rule(compositions.in_steps, PLAIN)))
 PLAIN.register(Variance)(_with_derivative(compositions.rule(compositions.variance, PLAIN)))
 
 
@@ -109,7 +108,7 @@ def _extremum(k: Extremum, ctx: Context) -> Results:
         # onnxruntime, and XLA's collectives, may skip a NaN in a max.
         nans = _combine("sum", where(values != values, values, 0), k.ids, k.segments)
         best = where(nans != nans, nans, best)
-    best = compositions.filled(k, best, ctx.run)
+    best = k.filled(best, ctx.run)
     if not k.with_winners:
         return [best.astype(k.dtype)]
 

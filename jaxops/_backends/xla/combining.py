@@ -26,13 +26,13 @@ from jaxops._kernels import EdgeContraction
 def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Array:
     """Combines `rows` into a table, which holds the identity where none goes."""
     k, ctx, size = edges.whole, edges.ctx, like.shape[edges.axis]
-    table = jnp.expand_dims(jnp.full(like.shape, identity(op, like.dtype)), edges.axis)
+    table = jnp.full(like.shape, identity(op, like.dtype))
     if table.size == 0 or k.ids.size == 0:
-        return table.squeeze(edges.axis)
+        return table
     rounds = op in ("sum", "prod") and jnp.issubdtype(like.dtype, jnp.inexact)
 
     def in_order(table: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
-        values = rows(chunk, edges.numbers(place))
+        values = rows(chunk, place)
         tables = combine_in_order(op, getattr(chunk, onto(k)), size, values, ctx)
         shared = [axis for axis in range(k.axis) if table.shape[axis] == 1]
         return PAIR[op](table, lax.expand_dims(REDUCE[op](tables, shared), shared))
@@ -47,11 +47,10 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
         def step(
             tables: list[jax.Array], chunk: EdgeContraction, place: jax.Array
         ) -> list[jax.Array]:
-            values = rows(chunk, edges.numbers(place))
+            values = rows(chunk, place)
             return slots.add(tables, getattr(chunk, onto(k)), place, values, hint)
 
-        least = size // 4 if ctx.devices > 1 else 0
-        return slots.join(edges.fold(step, slots.empty(), least))
+        return slots.join(edges.fold(step, slots.empty()))
 
     plain, is_dense = slots_with(None), _suits_dense(edges)
     is_fixed = not is_symbolic(plain.count, size)
@@ -67,13 +66,13 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
     elif drifts and not is_sorted and ctx.platform == "cuda" and (is_dense or is_gradient):
         return _in_double(like, edges, rows)
     elif is_dense:
-        table = _densely(plain, masked(k).ids, rows(k, edges.numbers(positions(k.ids))))
+        table = _densely(plain, masked(k).ids, rows(k, positions(k.ids)))
     elif drifts and ctx.on_cpu and is_fixed:
         # `lax.cond` needs no host sync on a CPU, and spare rows double the time for narrow rows.
         table = lax.cond(plain.may_drift(), lambda: scattered(spares), lambda: scattered(None))
     else:
         table = scattered(spares if drifts else None)
-    return table.squeeze(edges.axis)
+    return table
 
 
 def _in_double(like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Array:
@@ -103,7 +102,7 @@ class _Slots:
     """The rows that edges are scattered into: copies of the table, and behind them spare rows.
 
     Where segments are few, edges are dealt over the copies in turn. `index` is
-    `(*batch, shards, edges)`, and `table` has size 1 on the axes that share it.
+    `(*batch, edges)`, and `table` has size 1 on the batch axes that share it.
     """
 
     def __init__(
@@ -118,10 +117,10 @@ class _Slots:
         self.op, self.table, self.ctx, self.axis = op, table, ctx, index.ndim - 1
         self.size, self.length = table.shape[self.axis], index.shape[-1]
         # Entries of a batch that add into one table count as one long list of edges.
-        self.shared = [a for a in range(self.axis - 1) if table.shape[a] != index.shape[a]]
+        self.shared = [a for a in range(self.axis) if table.shape[a] != index.shape[a]]
         self.count = self.length * math.prod(index.shape[axis] for axis in self.shared)
         moved = jnp.moveaxis(index, self.shared, range(self.axis - len(self.shared), self.axis))
-        self.index = moved.reshape(*table.shape[: self.axis - 1], index.shape[-2], self.count)
+        self.index = moved.reshape(*table.shape[: self.axis], self.count)
         self.copies = _copies(self.count, self.size) if copies else 1
         self.spares = None if spares is None else spares(self.index)
         self.own = self.copies * self.size
@@ -145,7 +144,7 @@ class _Slots:
     def empty(self) -> list[jax.Array]:
         sizes = [self.own]
         if self.spares:
-            spare = math.prod(self.spares.owners.shape[-2:])
+            spare = self.spares.owners.shape[-1]
             sizes = [self.own, spare] if self.apart else [self.own + spare]
         before, after = self.table.shape[: self.axis], self.table.shape[self.axis + 1 :]
         return [jnp.full((*before, n, *after), identity(self.op, self.table.dtype)) for n in sizes]
@@ -170,12 +169,10 @@ class _Slots:
         slots = [self._dealt(index, place)]
         if self.spares:
             spare = self.spares.find(index, place)
-            shard = lax.broadcasted_iota(np.int32, spare.shape, self.axis - 1)
-            number = shard * jnp.int32(self.spares.owners.shape[-1]) + spare
             slots = [
-                jnp.where(spare < 0, slots[0], -1 if self.apart else jnp.int32(self.own) + number)
+                jnp.where(spare < 0, slots[0], -1 if self.apart else jnp.int32(self.own) + spare)
             ]
-            slots += [jnp.where(spare < 0, -1, number)] * self.apart
+            slots += [spare] * self.apart
         return [scatter(self.op, *pair, rows, hint) for pair in zip(tables, slots, strict=True)]
 
     def join(self, tables: list[jax.Array], again: bool = True) -> jax.Array:
@@ -189,8 +186,7 @@ class _Slots:
             table = REDUCE[self.op](copies, (axis,))
         if not self.spares:
             return table
-        owners = self.spares.owners
-        rows = tables[1].reshape(*owners.shape, *features)
+        owners, rows = self.spares.owners, tables[1]
         if not (again and (is_symbolic(self.count) or self.count > tuning.LONGEST_BLOCK**2)):
             return scatter(self.op, table, owners, rows)
         # One segment may own so many spare rows that they need spare rows themselves.

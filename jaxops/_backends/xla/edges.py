@@ -1,4 +1,4 @@
-"""Walks over the edges of a call: within each device's shard, and a chunk at a time."""
+"""Walks over the edges of a call, a chunk at a time."""
 
 import functools
 import math
@@ -22,23 +22,11 @@ State = TypeVar("State")
 
 
 class Edges:
-    """A call whose edges are laid out as `(*batch, shards, edges per shard)`.
-
-    Everything that looks along the edges (blocks, chunks, sorts) stays within a shard, so XLA can
-    keep each device's rows where they are. Tables get an axis of size 1 for the shards.
-    """
+    """The edges of a call."""
 
     def __init__(self, k: EdgeContraction, ctx: Context) -> None:
-        self.ctx, self.axis, self.width = ctx, k.axis, math.prod(k.features)
-        self.shards = 1 if is_symbolic(k.ids.shape[-1]) else math.gcd(k.ids.shape[-1], ctx.devices)
-        self.count = k.ids.shape[-1] // self.shards
-        self._per_edge = {"ids", "sources", "weights", "winner_weights"}
-        self._per_edge |= {"x", "winner_x"} if k.sources is None else set()
-        arrays = {
-            name: self._split(array) if name in self._per_edge else jnp.expand_dims(array, k.axis)
-            for name, array in k.operands().items()
-        }
-        self.whole = k.batched(k.axis, 1).rearranged(**arrays)
+        self.whole, self.ctx, self.axis = k, ctx, k.axis
+        self.count, self.width = k.ids.shape[-1], math.prod(k.features)
 
     def fold(
         self,
@@ -46,7 +34,7 @@ class Edges:
         state: State,
         least: int = 0,
     ) -> State:
-        """Folds `step(state, chunk, its edges' places in the shard)`.
+        """Folds `step(state, chunk, its edges' numbers)`.
 
         A chunk has at least `least` edges. In it, the index that `onto` names is out of range for
         padding.
@@ -62,7 +50,7 @@ class Edges:
             length = jax.core.min_dim(-(-edges // steps), edges)
         else:
             budget = tuning.CPU_CHUNK if self.ctx.on_cpu else tuning.ACCELERATOR_CHUNK
-            length = max(budget // max(width, 1), least // self.shards, 1)
+            length = max(budget // max(width, 1), least, 1)
             steps = -(-edges // length)
         if steps <= 1:
             return step(state, k if k.sources is None else masked(k), positions(k.ids))
@@ -71,7 +59,7 @@ class Edges:
             # The last chunk is moved back to fit, and the edges it then repeats become padding.
             due = i * jnp.asarray(length, np.int32)
             start = jnp.minimum(due, jnp.asarray(edges - length, np.int32))
-            arrays = {name: a for name, a in k.operands().items() if name in self._per_edge}
+            arrays = {name: a for name, a in k.operands().items() if k.rows_of(name) == "edges"}
             cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length, k.axis), arrays)
             chunk, place = k.rearranged(**cut), start + positions(cut["ids"])
             return step(state, masked(chunk, place >= due), place), None
@@ -82,7 +70,7 @@ class Edges:
         """Returns `rows` for every edge, and 0 for padding."""
 
         def step(out: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
-            new = rows(chunk, self.numbers(place)).astype(like.dtype).view(out.dtype)
+            new = rows(chunk, place).astype(like.dtype).view(out.dtype)
             real = expand(in_range(chunk.ids, chunk.segments), out.ndim)
             if place.shape[-1] == self.count:
                 return jnp.where(real, new, out)
@@ -97,16 +85,7 @@ class Edges:
         out = jnp.zeros(
             like.shape, like.dtype if self.whole.sources is None else loop_carry_dtype(like.dtype)
         )
-        return self.fold(step, self._split(out)).reshape(like.shape).view(like.dtype)
-
-    def numbers(self, place: jax.Array) -> jax.Array:
-        """Turns places within a shard into numbers that go on from shard to shard."""
-        shard = lax.broadcasted_iota(np.int32, place.shape, self.axis)
-        return shard * jnp.int32(self.count) + place
-
-    def _split(self, array: jax.Array) -> jax.Array:
-        batch, features = array.shape[: self.axis], array.shape[self.axis + 1 :]
-        return array.reshape(*batch, self.shards, self.count, *features)
+        return self.fold(step, out).view(like.dtype)
 
 
 def masked(k: EdgeContraction, is_due: jax.Array | bool = True) -> EdgeContraction:

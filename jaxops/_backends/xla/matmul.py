@@ -4,6 +4,7 @@ A loop gathers a few blocks, multiplies them and puts their results in place. So
 the rows plus the segments, and it holds no copy of the rows.
 """
 
+import functools
 import math
 
 import jax
@@ -11,34 +12,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._arrays import in_range, is_symbolic, where
-from jaxops._backends import compositions
+from jaxops._arrays import flat_index, in_range, is_symbolic, where
+from jaxops._backends import compositions, sparse
 from jaxops._backends.indexing import loop_carry_dtype, positions, scatter, take
 from jaxops._backends.xla import tuning
 from jaxops._dispatch import Backend, Context
-from jaxops._kernels import Count, Cumsum, Grouping, Kernel, Matmul, Results, Run, total
+from jaxops._dispatch.registry import Rule
+from jaxops._kernels import Count, Cumsum, Grouping, Matmul, Results, Run, total
 
 
-def matmul(k: Matmul, ctx: Context, backend: Backend) -> Results:
-    """`backend` computes the simpler kernels that this is made of."""
-    if 0 in (k.ids.size, k.segments, *k.sides):
-        return [jnp.zeros(k.shape, k.dtype)]
-    rows = k.ids.size
-    if _is_small(k):
-        return compositions.rule(compositions.matmul, backend)(k, ctx)
+def rule(backend: Backend) -> Rule:
+    """The rule of a back end, which computes the simpler kernels that this is made of."""
 
-    def run(kernel: Kernel) -> Results:
-        return backend.compute(kernel, ctx.replace(devices=1))
-
-    shards = 1 if is_symbolic(rows) else math.gcd(rows, ctx.devices)
-    if shards == 1:
+    @sparse.on_used_rows(sparse.xla_converts)
+    def unbatched(k: Matmul, ctx: Context) -> Results:
+        run = functools.partial(backend.compute, ctx=ctx)
+        if _is_small(k):
+            return compositions.matmul(k, run)
         return [_in_blocks(k, run, ctx).astype(k.dtype)]
 
-    # Blocks stay within a shard, so that XLA can keep each device's rows where they are.
-    arrays = {name: array for name, array in k.operands().items() if name != "matrices"}
-    split = {name: a.reshape(shards, rows // shards, *a.shape[1:]) for name, a in arrays.items()}
-    parts = jax.vmap(lambda own: _in_blocks(k.rearranged(**own), run, ctx))(split)
-    return [(parts.sum(0) if k.matrices is None else parts.reshape(k.shape)).astype(k.dtype)]
+    def matmul(k: Matmul, ctx: Context) -> Results:
+        """Lays a batch end to end, as one call."""
+        if 0 in (k.ids.size, k.segments, *k.sides):
+            return [jnp.zeros(k.shape, k.dtype)]
+        table, shape = k.table_rows("ids"), k.shape
+        if k.axis:
+            flat = {name: lax.collapse(a, 0, k.axis + 1) for name, a in k.operands().items()}
+            flat["ids"], rows = flat_index(k.ids, table), math.prod(shape[: k.axis + 1])
+            k = k.replace(**flat, segments=math.prod(table), shape=(rows, *shape[k.axis + 1 :]))
+        return [unbatched(k, ctx)[0].reshape(shape)]
+
+    return matmul
 
 
 def _is_small(k: Matmul) -> bool:
@@ -80,9 +84,8 @@ def _in_blocks(k: Matmul, run: Run, ctx: Context) -> jax.Array:
         out = jnp.zeros(k.shape, k.wide)
     else:
         out = jnp.zeros((rows, k.shape[1]), loop_carry_dtype(k.dtype))
-    # A trip count that depends on the ids needs a host sync on a GPU, and a collective on a mesh.
-    is_dynamic = ctx.on_cpu and ctx.devices == 1
-    out = lax.fori_loop(0, -(-used // group) if is_dynamic else steps, step, out)
+    # A trip count that depends on the ids needs a host sync on a GPU.
+    out = lax.fori_loop(0, -(-used // group) if ctx.on_cpu else steps, step, out)
     return out if k.matrices is None else out.view(k.dtype)
 
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._arrays import MAX_ROWS, identity, in_range, is_symbolic
+from jaxops._arrays import MAX_ROWS, identity, in_range, is_symbolic, sort_keys
 from jaxops._backends.indexing import positions, scatter, take
 from jaxops._backends.xla import tuning
 from jaxops._dispatch import Context
-from jaxops._kernels import Rank, Results, Select, SortKernel, Top
+from jaxops._kernels import Rank, Results, Select, Top
 
 
 def within_segments(k: Rank | Top | Select, ctx: Context) -> Results:
@@ -27,7 +27,8 @@ def _ordered(k: Rank | Top | Select, ctx: Context) -> jax.Array:
     features = range(k.axis + 1, k.x.ndim)
     owners = jnp.broadcast_to(lax.expand_dims(ids, features), k.x.shape)
     numbers = lax.broadcasted_iota(np.int32, k.x.shape, k.axis)
-    owners, _, rows = lax.sort((owners, _keys(k), numbers), k.axis, is_stable=True, num_keys=2)
+    keys = sort_keys(k.x, k.descending)
+    owners, _, rows = lax.sort((owners, keys, numbers), k.axis, is_stable=True, num_keys=2)
     if isinstance(k, Rank):
         owners = owners[(..., *[0] * len(features))]
         place = positions(owners)
@@ -45,17 +46,6 @@ def _ordered(k: Rank | Top | Select, ctx: Context) -> jax.Array:
     return jnp.moveaxis(jnp.where(exists, found, -1), k.axis + 1, -1)
 
 
-def _keys(k: SortKernel) -> jax.Array:
-    """Integers that rise in the order asked for. NaN has the lowest, and both zeros the same."""
-    if jnp.issubdtype(k.x.dtype, jnp.integer):
-        return ~k.x if k.descending else k.x
-    integer = np.dtype(f"int{8 * k.x.dtype.itemsize}")
-    bits = k.x.view(integer)
-    size = bits & identity("min", integer)
-    keys = jnp.where((bits < 0) == k.descending, size, -size)
-    return jnp.where(jnp.isnan(k.x), identity("max", integer), keys)
-
-
 def _put_back(values: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
     """Moves each value to its row, where `rows` is a permutation along `axis`."""
     others = tuple(a for a in range(rows.ndim) if a != axis)
@@ -71,7 +61,7 @@ def _suits_rounds(k: Top, ctx: Context) -> bool:
 
 def _in_rounds(k: Top, ids: jax.Array) -> jax.Array:
     """Finds each segment's best remaining row, `count` times. Unlike a sort, it gathers no rows."""
-    keys, shape = _keys(k), k.table_shape(k.segments, k.x)
+    keys, shape = sort_keys(k.x, k.descending), k.table_shape(k.segments, k.x)
     numbers = lax.broadcasted_iota(np.int32, keys.shape, k.axis)
 
     def least(values: jax.Array, among: jax.Array) -> jax.Array:

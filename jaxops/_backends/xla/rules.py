@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import _kernels as kernels
-from jaxops._arrays import MAX_ROWS, expand, identity
+from jaxops._arrays import MAX_ROWS, expand, from_max_keys, identity, max_keys
 from jaxops._backends import compositions, sparse
 from jaxops._backends.indexing import positions, scatter, take
 from jaxops._backends.xla import check, matmul, order
@@ -22,20 +22,16 @@ _on_used_rows = sparse.on_used_rows(sparse.xla_converts)
 
 XLA.register(kernels.Check)(check.check)
 XLA.register(kernels.Rank, kernels.Top, kernels.Select)(order.within_segments)
-XLA.register(kernels.Matmul)(_on_used_rows(functools.partial(matmul.matmul, backend=XLA)))
-XLA.register(kernels.Mean)(compositions.rule(compositions.mean, XLA))
+XLA.register(kernels.Matmul)(matmul.rule(XLA))
+XLA.register(kernels.Mean)(compositions.rule(compositions.in_steps, XLA))
 XLA.register(kernels.Variance)(compositions.rule(compositions.variance, XLA))
 
 
 @XLA.register(kernels.Softmax, kernels.SoftmaxJacobian)
 def _softmax(k: kernels.Softmax | kernels.SoftmaxJacobian, ctx: Context) -> Results:
-    is_value = isinstance(k, kernels.Softmax)
-    rule = compositions.rule(
-        compositions.softmax if is_value else compositions.softmax_jacobian, XLA
-    )
     # Scores are narrow rows. On a GPU their atomic operations queue, which costs more than the
     # second read of a dense reduction.
-    return rule(k, ctx.replace(prefers_dense=True))
+    return k.in_steps(functools.partial(XLA.compute, ctx=ctx.replace(prefers_dense=True)))
 
 
 @XLA.register(EdgeContraction)
@@ -46,7 +42,7 @@ def _contraction(k: EdgeContraction, ctx: Context) -> Results:
         return [accumulate("sum", like.update(dtype=k.wide), edges, terms).astype(k.dtype)]
     if k.output == "x":
         return [edges.map(like, terms)]
-    summed = tuple(range(len(k.shape) + 1, k.axis + 2 + len(k.features)))
+    summed = tuple(range(len(k.shape), k.axis + 1 + len(k.features)))
     return [edges.map(like, lambda *chunk: jax.lax.reduce_sum(terms(*chunk), summed))]
 
 
@@ -76,7 +72,7 @@ def _best(k: Extremum, edges: Edges) -> jax.Array:
     if needs_keys and jnp.issubdtype(like.dtype, jnp.floating):
         return _extremum_by_keys(k, like, edges)
     best = accumulate(k.op, like, edges, terms)
-    return compositions.filled(k, best, functools.partial(XLA.compute, ctx=ctx))
+    return k.filled(best, functools.partial(XLA.compute, ctx=ctx))
 
 
 def _winners(k: Extremum, edges: Edges) -> jax.Array:
@@ -85,7 +81,7 @@ def _winners(k: Extremum, edges: Edges) -> jax.Array:
         return accumulate("sum", like, edges, lambda *chunk: winner_mask(*chunk).astype(np.int32))
 
     def winners(chunk: EdgeContraction, numbers: jax.Array) -> jax.Array:
-        return jnp.where(winner_mask(chunk, numbers), expand(numbers, like.ndim + 1), MAX_ROWS)
+        return jnp.where(winner_mask(chunk, numbers), expand(numbers, like.ndim), MAX_ROWS)
 
     first = accumulate("min", like, edges, winners)
     return jnp.where(first == MAX_ROWS, -1, first)
@@ -97,23 +93,14 @@ def _extremum_by_keys(k: Extremum, like: jax.ShapeDtypeStruct, edges: Edges) -> 
     It gives the same bits in any order, and keeps the NaN that a collective of floats would drop.
     No value has the lowest keys, so an untouched one marks an empty segment.
     """
-    wide, integer = like.dtype, np.dtype(f"int{8 * like.dtype.itemsize}")
-    lowest, highest = identity("max", integer), identity("min", integer)
-
-    def signed(values: jax.Array) -> jax.Array:
-        return values if k.op == "max" else -values
-
-    def reorder(bits: jax.Array) -> jax.Array:
-        return jnp.where(bits < 0, bits ^ highest, bits)
-
-    def keys(chunk: EdgeContraction, numbers: jax.Array) -> jax.Array:
-        values = signed(terms(chunk, numbers))
-        return jnp.where(jnp.isnan(values), highest, reorder(values.view(integer)))
-
-    best = accumulate("max", like.update(dtype=integer), edges, keys)
-    # With `best == lowest`, XLA's GPU back end (as of JAX 0.12) would share that constant with the
-    # scatter's initial table, and so keep a second table.
-    return jnp.where(best <= lowest + 1, k.fill.to(wide), signed(reorder(best).view(wide)))
+    integer = np.dtype(f"int{8 * like.dtype.itemsize}")
+    best = accumulate(
+        "max", like.update(dtype=integer), edges, lambda *c: max_keys(k.op, terms(*c))
+    )
+    # With `==` and the lowest key, XLA's GPU back end (as of JAX 0.12) would share that
+    # constant with the scatter's initial table, and so keep a second table.
+    is_empty = best <= identity("max", integer) + 1
+    return jnp.where(is_empty, k.fill.to(like.dtype), from_max_keys(k.op, best, like.dtype))
 
 
 @XLA.register(kernels.Cumsum)

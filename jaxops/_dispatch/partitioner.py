@@ -1,0 +1,162 @@
+"""Lowers a function to a call that XLA's partitioner hands back, once it knows how arrays lie.
+
+This builds on `jax.experimental.custom_partitioning`, and adds three things that it lacks: it needs
+no devices at lowering, it works inside a partly manual `shard_map`, and it leaves no address in the
+program, so that JAX's persistent cache still hits.
+"""
+
+import functools
+import hashlib
+import inspect
+import math
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from jaxops._dispatch.splitting import Spec
+from jaxops._dispatch.tiles import decode
+from jaxops._kernels import Axes
+
+# From the sizes of the mesh's axes and the specs of the operands and results, to the function that
+# each device runs, and the specs that it takes and gives.
+Planner = Callable[[dict[str, int], list[Spec]], tuple[Callable[..., Any], list[Spec]]]
+
+# JAX's table of callbacks, by the key that a program holds. This name is private.
+_CALLBACKS = getattr(inspect.getmodule(custom_partitioning), "_sharding_callbacks", None)
+
+
+def can_split(module: Any) -> bool:
+    """Whether a `mlir.ModuleContext`'s program is partitioned, and may call back into jaxops."""
+    has_callbacks = _CALLBACKS is not None and _uses_shardy()
+    return device_count(module) > 1 and has_callbacks and not module.lowering_parameters.for_export
+
+
+def lower(
+    lowering: Any, values: Sequence[Any], axes: Sequence[Axes], planner: Planner, identity: object
+) -> Sequence[Any]:
+    """`axes` names the axes of the operands, then of the results.
+
+    The `repr` of `identity` must tell planners apart, and be the same in every process.
+    """
+    module, operands = lowering.module_context, len(values)
+    given, made = list(map(bare, lowering.avals_in)), list(map(bare, lowering.avals_out))
+    devices, outer = device_count(module), _partly_manual_mesh(module)
+    if outer is not None:
+        probe, like = _probe(lowering, outer)
+        values, given = [*values, probe], [*given, like]
+        axes = [*axes[:operands], (None,) * like.ndim, *axes[operands:]]
+
+    def partition(_: Any, arguments: Any, results: Any) -> Any:
+        mesh, specs = decode([*arguments, *results], devices)
+        probes = specs[operands : len(given)]
+        function, specs = planner(mesh, specs[:operands] + specs[len(given) :])
+        specs[operands:operands] = probes
+        shardings = [
+            NamedSharding(_abstract(mesh), jax.P(*(names or None for names in spec)))
+            for spec in specs
+        ]
+
+        def on_device(*arrays: jax.Array) -> list[jax.Array]:
+            with jax.sharding.use_abstract_mesh(_abstract({})):
+                return list(function(*arrays[:operands]))
+
+        whole = mesh if outer is None else _with_manual_axes(mesh, outer, *probes)
+        return _abstract(whole), on_device, shardings[len(given) :], tuple(shardings[: len(given)])
+
+    factors = [
+        ArrayMapping(*((axis or f"own {i} {j}").replace(" ", "_") for j, axis in enumerate(names)))
+        for i, names in enumerate(axes)
+    ]
+    rule = SdyShardingRule(tuple(factors[: len(given)]), tuple(factors[len(given) :]))
+    # Only the types of this function's results are used.
+    call = custom_partitioning(lambda *_: [jnp.zeros(a.shape, a.dtype) for a in made])
+    call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+
+    program = mlir.ShardingContext(devices, (jax.local_devices()[0],) * devices)  # only counted
+    inner = module.replace(axis_context=program)
+    with jax.sharding.use_abstract_mesh(_abstract({})):
+        types = {"avals_in": given, "avals_out": made}
+        results = mlir.lower_fun(call)(lowering.replace(module_context=inner, **types), *values)
+    _rename(results[0].owner, module, (identity, given, made, devices, outer, module.platforms))
+    return results
+
+
+def device_count(module: Any) -> int:
+    """Over how many devices XLA partitions this part of a `mlir.ModuleContext`'s program."""
+    axes = module.axis_context
+    if not hasattr(axes, "manual_axes"):
+        return getattr(axes, "num_devices", 1)
+    return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+
+
+def _uses_shardy() -> bool:
+    """Only JAX before 0.12 can turn it off, and the older partitioner reads no sharding rule."""
+    return jax.config.values.get("jax_use_shardy_partitioner", True)
+
+
+def bare(array: Any) -> Any:
+    """An array's type without its sharding, and without how it varies inside `shard_map`."""
+    return jax.core.ShapedArray(array.shape, array.dtype)
+
+
+def _abstract(mesh: dict[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(mesh.values()), tuple(mesh))
+
+
+def _partly_manual_mesh(module: Any) -> AbstractMesh | None:
+    axes = module.axis_context
+    if not getattr(axes, "manual_axes", None):
+        return None
+    shape = dict(axes.mesh.shape)
+    kinds = tuple(AxisType.Manual if name in axes.manual_axes else AxisType.Auto for name in shape)
+    return AbstractMesh(tuple(shape.values()), tuple(shape), kinds)
+
+
+def _probe(lowering: Any, outer: AbstractMesh) -> tuple[Any, Any]:
+    """An array with an axis for each automatic axis of the mesh, and sharded along it.
+
+    Inside a partly manual `shard_map`, XLA numbers the other devices anew for each call, while
+    collectives go by the program's numbers. The probe's tiles show how the two relate.
+    """
+    like = jax.core.ShapedArray(tuple(outer.shape[name] for name in outer.auto_axes), np.int32)
+
+    def probe() -> list[jax.Array]:
+        zeros = jnp.zeros(like.shape, like.dtype)
+        return [jax.lax.with_sharding_constraint(zeros, jax.P(*outer.auto_axes))]
+
+    with jax.sharding.use_abstract_mesh(outer):
+        return mlir.lower_fun(probe)(lowering.replace(avals_in=[], avals_out=[like]))[0], like
+
+
+def _with_manual_axes(mesh: dict[str, int], outer: AbstractMesh, probe: Spec) -> dict[str, int]:
+    """All devices in the program's order, with `mesh` in place of the automatic axes."""
+    parts = dict(zip(outer.auto_axes, probe, strict=True))
+    whole: dict[str, int] = {}
+    for i, (name, size) in enumerate(outer.shape.items()):
+        whole |= {own: mesh[own] for own in parts[name]} if name in parts else {f"manual{i}": size}
+    return whole
+
+
+def _rename(call: Any, module: Any, identity: object) -> None:
+    """Replaces the address by which a call names its callback with a hash of what it will do."""
+    assert _CALLBACKS is not None
+    callback = _CALLBACKS[ir.StringAttr(call.attributes["backend_config"]).value.encode()]
+    key = hashlib.sha256(repr((identity, _source_hash())).encode()).hexdigest()
+    # The table is weak, so every program that holds the key keeps its first callback alive.
+    module.add_keepalive(_CALLBACKS.setdefault(key.encode(), callback))
+    call.attributes["backend_config"] = ir.StringAttr.get(key)
+
+
+@functools.cache
+def _source_hash() -> str:
+    """A program does not show what a callback will add, so any other jaxops must miss the cache."""
+    files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
