@@ -13,6 +13,8 @@ from benchmarks.contestants import Contestant
 from benchmarks.results import RIVALS, Result, Run, median_of
 from benchmarks.suites import SUITES, WITHOUT_KERNELS
 
+_VARIABLES = ("GLIBC_TUNABLES", "JAX_NUM_CPU_DEVICES", "JAXOPS_CUDA", "XLA_FLAGS")
+
 
 def main(argv: Sequence[str]) -> int:
     """Returns 1 if a contestant failed or gave a wrong result, after running all the others."""
@@ -102,7 +104,7 @@ def _command(args: argparse.Namespace, parser: argparse.ArgumentParser) -> str:
     for option in ("cells", "contestants", "scale", "seconds", "runs"):
         if (value := getattr(args, option)) != parser.get_default(option):
             words += [f"--{option}", *(value if isinstance(value, list) else [str(value)])]
-    variables = filter(os.environ.get, ("GLIBC_TUNABLES", "JAXOPS_CUDA", "XLA_FLAGS"))
+    variables = filter(os.environ.get, _VARIABLES)
     return " ".join([*(f"{v}={shlex.quote(os.environ[v])}" for v in variables), shlex.join(words)])
 
 

@@ -13,6 +13,7 @@ CHART = "images/benchmarks.svg"
 SECTIONS = {
     "cpu": "CPU",
     "newest-jax": "CPU, newest JAX",
+    "devices": "Two CPU devices",
     "gpu": "GPU",
 }
 

@@ -18,6 +18,7 @@ TITLES = {
     "matmul": "segment_matmul",
     "order": "Top 10 and median",
     "models": "GraphSAGE and GAT steps",
+    "devices": "Sharded over devices",
     "shuffle": "Channel shuffle",
     "shift": "Temporal shift",
     "onnx": "Shuffle and shift in onnxruntime",

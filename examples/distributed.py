@@ -1,8 +1,8 @@
-"""Trains one graph network with the graph's edges split over several processes.
+"""Trains one graph network with the graph's nodes and edges split over several processes.
 
 The graph links each of scikit-learn's handwritten digits (the UCI set by Alpaydin and Kaynak) to
-its nearest neighbours, and a tenth of the nodes are labelled. Every process holds the node
-features and the parameters, but its devices hold only their share of the edges.
+its nearest neighbours, and a tenth of the nodes are labelled. Every device holds the parameters,
+and its share of the nodes and of the edges. The model is the same as on one device.
 
 By default this starts two CPU processes on the loopback interface. To use several machines, run it
 on each with the same --coordinator and --processes, and its own --process-id. At the end the first
@@ -10,13 +10,11 @@ process trains again by itself, and fails unless the two runs had the same loss 
 """
 
 import argparse
-import functools
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -24,7 +22,7 @@ import jax
 import numpy as np
 import optax
 from common import Progress, at_least
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from sklearn.datasets import load_digits
 from sklearn.neighbors import kneighbors_graph
 
@@ -41,45 +39,50 @@ class Edges(NamedTuple):
     weights: Any
 
 
+class Graph(NamedTuple):
+    """Each node's features, and its label: `given` for training or `hidden`, and otherwise -1."""
+
+    x: Any
+    given: Any
+    hidden: Any
+    edges: Edges
+
+
 def propagate(x: jax.Array, edges: Edges) -> jax.Array:
-    """Gives each node the weighted sum of its neighbours along these edges."""
-    return jaxops.gather_reduce(x, edges.senders, edges.receivers, len(x), weights=edges.weights)
-
-
-def propagate_over(mesh: Mesh) -> Callable[[jax.Array, Edges], jax.Array]:
-    """Returns `propagate` for sharded edges: devices sum their own, and then add the sums."""
-    return jax.shard_map(
-        lambda x, edges: jax.lax.psum(propagate(x, edges), "edges"),
-        mesh=mesh,
-        in_specs=(jax.P(), jax.P("edges")),
-        out_specs=jax.P(),
+    """Gives each node the weighted sum of its neighbours, on one device or on many."""
+    sharding = jax.typeof(x).sharding
+    return jaxops.gather_reduce(
+        x,
+        edges.senders,
+        edges.receivers,
+        len(x),
+        weights=edges.weights,
+        out_sharding=None if sharding.mesh.empty else sharding,
     )
 
 
-def shard(edges: Edges, mesh: Mesh) -> Edges:
-    """Pads the edges to equal shares, and gives each of this process's devices its own."""
+def shard(arrays: Any, mesh: Mesh) -> Any:
+    """Pads arrays with -1 to equal shares, and gives each of this process's devices its own."""
 
     def place(array: np.ndarray) -> jax.Array:
-        array = np.pad(array, (0, -len(array) % mesh.size), constant_values=-1)
-        sharding = NamedSharding(mesh, jax.P("edges"))
+        padding = np.full((-len(array) % mesh.size, *array.shape[1:]), -1, array.dtype)
+        array, sharding = np.concatenate([array, padding]), NamedSharding(mesh, jax.P("shares"))
         return jax.make_array_from_callback(array.shape, sharding, lambda share: array[share])
 
-    return jax.tree.map(place, edges)
+    return jax.tree.map(place, arrays)
 
 
 class GCN(nn.Module):
     """A two-layer graph convolutional network."""
 
-    propagate: Callable[[jax.Array, Edges], jax.Array]
-
     @nn.compact
     def __call__(self, x: jax.Array, edges: Edges) -> jax.Array:
-        x = nn.gelu(self.propagate(nn.Dense(64)(x), edges))
-        return self.propagate(nn.Dense(10)(x), edges)
+        x = nn.gelu(propagate(nn.Dense(64)(x), edges))
+        return propagate(nn.Dense(10)(x), edges)
 
 
-def load() -> tuple[np.ndarray, np.ndarray, Edges]:
-    """Returns the features, the labels, and edges in a random order, weighted as a GCN's are."""
+def load() -> Graph:
+    """Returns the graph with its edges in a random order, weighted as a GCN's are."""
     pixels, labels = load_digits(return_X_y=True)
     rng = np.random.default_rng(0)
     # The noise breaks ties in distance, so that every machine builds the same graph.
@@ -88,61 +91,65 @@ def load() -> tuple[np.ndarray, np.ndarray, Edges]:
     )
     receivers, senders = rng.permutation(np.array((near + near.T).nonzero(), np.int32), axis=1)
     degree = np.bincount(receivers).astype(np.float32)
-    weights = (degree[senders] * degree[receivers]) ** -0.5
-    return (pixels / 16).astype(np.float32), labels, Edges(senders, receivers, weights)
+    edges = Edges(senders, receivers, (degree[senders] * degree[receivers]) ** -0.5)
+    is_given = np.arange(len(labels)) % 10 == 0
+    given, hidden = (np.where(mask, labels, -1).astype(np.int32) for mask in (is_given, ~is_given))
+    return Graph((pixels / 16).astype(np.float32), given, hidden, edges)
 
 
-def train(
-    model: GCN, params: Any, x: np.ndarray, labels: np.ndarray, edges: Edges, steps: int, home: Any
-) -> tuple[np.ndarray, float]:
+def train(params: Any, graph: Graph, steps: int, home: Any) -> tuple[np.ndarray, float]:
     """Returns the loss at each step, and the accuracy on the unlabelled nodes.
 
     `home` is the device or sharding that holds the parameters.
     """
     optimizer = optax.adam(1e-2)
-    labelled = np.arange(len(x)) % 10 == 0
 
-    def loss_of(params: Any, edges: Edges) -> jax.Array:
-        logits = model.apply(params, x, edges)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(where=labelled)
+    def loss_of(params: Any, graph: Graph) -> jax.Array:
+        logits = GCN().apply(params, graph.x, graph.edges)
+        losses = optax.softmax_cross_entropy(logits, graph.given[:, None] == np.arange(10)[None])
+        return losses.sum() / (graph.given >= 0).sum()
 
     @jax.jit
-    def step(params: Any, state: Any, edges: Edges) -> tuple[Any, Any, jax.Array]:
-        loss, grads = jax.value_and_grad(loss_of)(params, edges)
+    def step(params: Any, state: Any, graph: Graph) -> tuple[Any, Any, jax.Array]:
+        loss, grads = jax.value_and_grad(loss_of)(params, graph)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, loss
+
+    @jax.jit
+    def accuracy(params: Any, graph: Graph) -> jax.Array:
+        guesses = GCN().apply(params, graph.x, graph.edges).argmax(-1)
+        return (guesses == graph.hidden).sum() / (graph.hidden >= 0).sum()
 
     params, state = jax.device_put((params, jax.device_get(optimizer.init(params))), home)
     progress = Progress(steps)
     for _ in range(steps):
-        params, state, loss = step(params, state, edges)
+        params, state, loss = step(params, state, graph)
         progress.record(float(loss))
-    guesses = np.asarray(jax.jit(model.apply)(params, x, edges)).argmax(-1)
-    return np.array(progress.losses), np.mean((guesses == labels)[~labelled])
+    return np.array(progress.losses), float(accuracy(params, graph))
 
 
 def work(steps: int) -> None:
     """Runs in every process, once they have connected."""
     if jax.process_index():
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-    x, labels, edges = load()
-    params = jax.device_get(jax.jit(GCN(propagate).init)(jax.random.key(0), x, edges))
-    run = functools.partial(train, params=params, x=x, labels=labels, steps=steps)
+    graph = load()
+    params = jax.device_get(jax.jit(GCN().init)(jax.random.key(0), graph.x, graph.edges))
 
-    mesh = Mesh(jax.devices(), ("edges",))
-    shares = shard(edges, mesh)
-    own = sum(share.data.size for share in shares.senders.addressable_shards)
-    print(f"{jax.process_count()} processes; this one holds {own} of {len(edges.senders)} edges")
-    losses, accuracy = run(
-        GCN(propagate_over(mesh)), edges=shares, home=NamedSharding(mesh, jax.P())
+    mesh = Mesh(jax.devices(), ("shares",), axis_types=(AxisType.Explicit,))
+    shares = shard(graph, mesh)
+    nodes, edges = (
+        f"{sum(len(part.data) for part in own.addressable_shards)} of {len(whole)}"
+        for own, whole in [(shares.x, graph.x), (shares.edges.senders, graph.edges.senders)]
     )
+    print(f"{jax.process_count()} processes; this one holds {edges} edges and {nodes} nodes")
+    losses, accuracy = train(params, shares, steps, NamedSharding(mesh, jax.P()))
     print(f"Accuracy on the unlabelled nodes: {accuracy:.1%}")
     jax.distributed.shutdown()
     if jax.process_index():
         return
 
-    print("One process, with every edge")
-    expected, _ = run(GCN(propagate), edges=edges, home=jax.local_devices()[0])
+    print("One process, with the whole graph")
+    expected, _ = train(params, graph, steps, jax.local_devices()[0])
     gap = np.max(np.abs(losses - expected) / expected)
     print(f"Final loss: {losses[-1]:.6f} distributed, {expected[-1]:.6f} in one process")
     print(f"Largest relative difference in loss over {steps} steps: {gap:.1e}")

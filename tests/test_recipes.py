@@ -6,8 +6,10 @@ import chex
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxops
+from benchmarks import traffic
 from tests.segment import reference
 from tests.test_docs import RECIPES, run_blocks
 
@@ -94,20 +96,28 @@ def test_voxels(page):
 def test_embedding_update(page):
     expected = np.ones((1000, 2))
     expected[7], expected[500] = 1 - 0.1 * 6 * 2, 1 - 0.1 * 6
-    np.testing.assert_allclose(page.table, expected, atol=1e-6)
+    assert page.table.dtype == jax.numpy.bfloat16
+    np.testing.assert_allclose(np.float32(page.table), expected, atol=2**-7)  # one rounding
 
 
 def test_embedding_update_writes_no_row_for_a_token_beyond_the_table(page):
-    bags, table = jaxops.Segments.from_lengths([2]), jax.numpy.ones((5, 1))
-    table = page.train_step(table, np.int32([1, 7]), bags, np.zeros((1, 1), np.float32))
+    table = page.train_step(jax.numpy.ones((5, 1)), np.int32([[1, 7]]), np.float32([[0]]))
     np.testing.assert_allclose(table[:, 0], [1, 0.8, 1, 1, 1], rtol=1e-6)
 
 
-def test_embedding_update_converts_no_whole_table(page):
-    table = jax.ShapeDtypeStruct((10**6, 64), jax.numpy.bfloat16)
-    tokens, bags = np.zeros(20_000, np.int32), jaxops.Segments.from_lengths([20] * 1000)
-    step = page.train_step.lower(table, tokens, bags, np.zeros((1000, 64), table.dtype)).compile()
-    assert step.memory_analysis().temp_size_in_bytes < table.size / 2
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("d")], ids=["replicated", "by rows"])
+def test_embedding_update_on_a_mesh_neither_sends_nor_copies_the_table(page, kind, spec):
+    tokens = np.random.default_rng(0).integers(-1, 40, (8, 5), np.int32) * 2_500
+    expected = np.ones((100_000, 4), np.float32)
+    for bag in tokens:
+        np.subtract.at(expected, bag[bag >= 0], 0.2 * np.sum(bag >= 0))
+    with jax.set_mesh(jax.make_mesh((8,), ("d",), (kind,), devices=jax.devices("cpu"))):
+        table = jax.device_put(np.ones_like(expected), spec)
+        arguments = table, *jax.device_put((tokens, np.zeros((8, 4), np.float32)), jax.P("d"))
+        step = page.train_step.lower(*arguments).compile()
+        np.testing.assert_allclose(step(*arguments), expected, rtol=1e-5, atol=1e-5)
+    assert traffic.bytes_sent(step) + step.memory_analysis().temp_size_in_bytes < 20_000
 
 
 def test_equinox(page):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.harness import Workload
 from benchmarks.suites import (
     calls,
+    devices,
     gather,
     models,
     order,
@@ -28,6 +29,7 @@ SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "matmul": products.matmuls,
     "order": order.workloads,
     "models": models.workloads,
+    "devices": devices.workloads,
     "shuffle": vision.shuffle,
     "shift": vision.shift,
     "onnx": vision.converted,

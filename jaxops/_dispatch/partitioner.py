@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.mlir import ir
+from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
@@ -29,13 +30,15 @@ from jaxops._kernels import Axes
 # each device runs, and the specs that it takes and gives.
 Planner = Callable[[dict[str, int], list[Spec]], tuple[Callable[..., Any], list[Spec]]]
 
-# JAX's table of callbacks, by the key that a program holds. This name is private.
+# JAX's table of callbacks, by the key that a program holds. It is private, as is the method that
+# gives a sharding in XLA's form. Without either, XLA's own partitioner splits the composition.
 _CALLBACKS = getattr(inspect.getmodule(custom_partitioning), "_sharding_callbacks", None)
+_TO_XLA = getattr(GSPMDSharding, "_to_xla_hlo_sharding", None)
 
 
 def can_split(module: Any) -> bool:
     """Whether a `mlir.ModuleContext`'s program is partitioned, and may call back into jaxops."""
-    has_callbacks = _CALLBACKS is not None and _uses_shardy()
+    has_callbacks = None not in (_CALLBACKS, _TO_XLA) and _uses_shardy()
     return device_count(module) > 1 and has_callbacks and not module.lowering_parameters.for_export
 
 
@@ -55,11 +58,13 @@ def lower(
         axes = [*axes[:operands], (None,) * like.ndim, *axes[operands:]]
 
     def partition(_: Any, arguments: Any, results: Any) -> Any:
-        mesh, specs = decode([*arguments, *results], devices)
+        assert _TO_XLA is not None
+        shardings = [(_TO_XLA(a.sharding, a.ndim), a.ndim) for a in (*arguments, *results)]
+        mesh, specs = decode(shardings, devices)
         probes = specs[operands : len(given)]
         function, specs = planner(mesh, specs[:operands] + specs[len(given) :])
         specs[operands:operands] = probes
-        shardings = [
+        placed = [
             NamedSharding(_abstract(mesh), jax.P(*(names or None for names in spec)))
             for spec in specs
         ]
@@ -69,7 +74,7 @@ def lower(
                 return list(function(*arrays[:operands]))
 
         whole = mesh if outer is None else _with_manual_axes(mesh, outer, *probes)
-        return _abstract(whole), on_device, shardings[len(given) :], tuple(shardings[: len(given)])
+        return _abstract(whole), on_device, placed[len(given) :], tuple(placed[: len(given)])
 
     factors = [
         ArrayMapping(*((axis or f"own {i} {j}").replace(" ", "_") for j, axis in enumerate(names)))

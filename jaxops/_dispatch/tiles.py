@@ -10,13 +10,13 @@ from jaxops._dispatch.splitting import Spec
 from jaxops._kernels import MeshAxes
 
 
-def decode(arrays: Sequence[Any], devices: int) -> tuple[dict[str, int], list[Spec]]:
-    """Returns the sizes of a mesh's axes, and the spec of each array on it.
+def decode(arrays: Sequence[tuple[Any, int]], devices: int) -> tuple[dict[str, int], list[Spec]]:
+    """From each array's `HloSharding` and rank, to the sizes of a mesh's axes and specs on it.
 
     The sizes are prime, so this mesh refines whichever meshes the program has. An axis of an array
     that fits no such mesh is taken as whole, and XLA reshards it.
     """
-    tiles = [_tiles(array, devices) for array in arrays]
+    tiles = [_tiles(*array, devices) for array in arrays]
     options = {
         sizes: [[_mesh_axes(along, sizes) for along in array] for array in tiles]
         for sizes in _factorisations(devices)
@@ -26,13 +26,12 @@ def decode(arrays: Sequence[Any], devices: int) -> tuple[dict[str, int], list[Sp
     return {f"axis{i}": size for i, size in enumerate(sizes)}, specs
 
 
-def _tiles(array: Any, devices: int) -> Sequence[np.ndarray]:
+def _tiles(sharding: Any, rank: int, devices: int) -> Sequence[np.ndarray]:
     """For each axis of the array, the number of the tile that each device holds."""
-    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if not sharding.is_tiled():
-        return [np.zeros(devices, int)] * array.ndim
+        return [np.zeros(devices, int)] * rank
     places = np.argsort(sharding.tile_assignment_devices())
-    return np.unravel_index(places, sharding.tile_assignment_dimensions())[: array.ndim]
+    return np.unravel_index(places, sharding.tile_assignment_dimensions())[:rank]
 
 
 def _mesh_axes(tiles: np.ndarray, sizes: tuple[int, ...]) -> MeshAxes | None:

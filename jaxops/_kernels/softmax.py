@@ -48,10 +48,11 @@ class Softmax(_Normalising):
     def in_steps(self, run: Run) -> Results:
         limits = jnp.finfo(self.x.dtype)
         peak = _for_each_row(extreme("max", self, self.x), run).clip(limits.min, limits.max)
-        powers = where(self.real(self.x.ndim), jnp.exp(jnp.minimum(self.x, limits.max) - peak), 0)
+        # Padding is masked last: with a `where` by row, XLA's CPU loop for exp is not vectorised.
+        powers = jnp.exp(jnp.minimum(self.x, limits.max) - peak)
         sums = _for_each_row(total(self, powers), run)
         # The peak's own power is 1, so only padding and segments of -inf have a smaller sum.
-        return [powers / where(sums < 1, 1, sums)]
+        return [where(self.real(self.x.ndim), powers / where(sums < 1, 1, sums), 0)]
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
         (shares,) = results = run(self)

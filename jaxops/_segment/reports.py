@@ -37,7 +37,7 @@ _report_p.def_abstract_eval(lambda *_, **params: [])
 batching.primitive_batchers[_report_p] = _batch
 mlir.register_lowering(_report_p, lambda *_, **params: [])
 
-# `error_checks` is the one private name of JAX that jaxops uses. Without it, nothing is reported.
+# `error_checks` is a private name of JAX. Without it, nothing is reported.
 _RULES = getattr(inspect.getmodule(checkify.checkify), "error_checks", {})
 for _primitive in [primitive for primitive in _RULES if primitive.name == "check"]:
     _RULES[_report_p] = _RULES[_primitive]

@@ -71,15 +71,17 @@ class _Shuffle:
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if 1 in (self.groups, self.size):
             return x
-        # Along the last axis, XLA's CPU transpose beats a gather only at counts that vectorise.
-        is_short = 2 <= self.size <= 4 and self.groups % 8 == 0
-        vectorises = self.axis < x.ndim - 1 or self.groups in (2, 4, 8) or is_short
-        if self.platform.is_cpu and not vectorises and not jax.export.is_symbolic_dim(x.shape[-1]):
+        is_innermost = self.axis == x.ndim - 1 and not jax.export.is_symbolic_dim(x.shape[-1])
+        if self.platform.is_cpu and is_innermost and not self._vectorises():
             return self._gathered(x)
         return self._transposed(x)
 
     def opposite(self) -> Self:
         return dataclasses.replace(self, groups=self.size, size=self.groups)
+
+    def _vectorises(self) -> bool:
+        """Along the last axis, XLA's CPU transpose beats a gather only at these counts."""
+        return self.groups in (2, 4, 8) or (self.size <= 4 and self.groups % 8 == 0)
 
     def _transposed(self, x: jax.Array) -> jax.Array:
         axis = self.axis

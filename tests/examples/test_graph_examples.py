@@ -57,6 +57,7 @@ def test_two_processes_match_one():
     output = run("distributed", "--steps", "20")
     own, edges = re.search(r"2 processes; this one holds (\d+) of (\d+) edges", output).groups()
     assert int(own) == pytest.approx(int(edges) / 2, abs=4)
+    assert "and 899 of 1797 nodes" in output
     split, whole = re.search(r"Final loss: (\S+) distributed, (\S+) in one", output).groups()
     assert float(split) == pytest.approx(float(whole), rel=1e-4)
     assert float(split) < np.log(10) / 2  # Half the loss of guessing.

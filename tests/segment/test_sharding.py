@@ -17,8 +17,8 @@ from .catalogue import BASIC, DISTINCT, PER_ROW, Inputs, make_inputs, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
-# A running sum has to see the rows before it, and a sort all of them.
-LOCAL = tuple(n for n in (*DISTINCT, "count", "pool_min") if n not in ("cumsum", "quantile"))
+# A sort has to see all the rows.
+LOCAL = tuple(name for name in (*DISTINCT, "count", "pool_min") if name != "quantile")
 BY_ROWS = Inputs(P("d"), P(), P("d"), P("d"), P("d"), P("d"), P())
 FEW, MANY = 28, 4 * 2_053
 
@@ -195,14 +195,6 @@ def test_gradient_of_a_shard_map_that_splits_the_edges(check_vma, implementation
 
     desired = catalogue.expected(["gather_sum"], inputs)
     catalogue.assert_results(results(place(inputs, mesh)), desired)
-
-
-@both_kinds
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_native_on_a_partitioned_program_raises(kind, implementation):
-    inputs = place(make_inputs(), make_mesh(kind))
-    with pytest.raises(ValueError, match=r"native.*shard_map"):
-        catalogue.compiled(("sum",), implementation=implementation)(inputs)
 
 
 @pytest.mark.parametrize("lengths", [[3, 5], [3, 1, 4]], ids=str)

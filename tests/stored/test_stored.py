@@ -137,6 +137,16 @@ def test_pickled_functions():
     assert functions == {name: getattr(jaxops, name) for name in functions}
 
 
+def test_segments_exported_before_per_row_match_those_from_a_mask():
+    def structure(static):
+        stored = jax.export.export(jax.jit(jaxops.segment_count))(segments).serialize()
+        return jax.export.deserialize(stored.replace(b"[2, true, 1]", static)).in_tree
+
+    segments = jaxops.Segments.from_mask(np.ones((2, 3), bool))
+    assert structure(b"[2, true]   ") == jax.tree.structure(((segments,), {}))
+    assert structure(b"[3, true]   ") != jax.tree.structure(((segments,), {}))
+
+
 @each_release
 def test_an_exported_program_that_takes_and_returns_segments(release):
     program = jax.export.deserialize(bytearray(path(release, "pool.exported").read_bytes()))
