@@ -5,6 +5,7 @@ from jaxops._dispatch import available_implementations, plain_jax
 from jaxops._segment.argmax import segment_argmax, segment_argmin
 from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
 from jaxops._segment.dense import segment_from_dense, segment_to_dense
+from jaxops._segment.edgewise import gather_map, gather_map_reduce
 from jaxops._segment.gather import gather_reduce
 from jaxops._segment.moments import (
     segment_count,
@@ -32,6 +33,8 @@ __all__ = [
     "channel_shuffle",
     "channel_unshuffle",
     "gather_dot",
+    "gather_map",
+    "gather_map_reduce",
     "gather_reduce",
     "init_shift_cache",
     "pixel_shuffle",

@@ -111,7 +111,7 @@ def keeping_64_bits(*trees: object) -> contextlib.AbstractContextManager[object]
     Derivatives and lowerings are traced later than the call, when its `enable_x64` may have ended.
     """
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
-    narrowed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    narrowed = any(jax.dtypes.canonicalize_dtype(d, allow_extended_dtype=True) != d for d in dtypes)
     return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
 
 

@@ -8,19 +8,23 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import Zero
 
 
-def vary_together(*arrays: Any) -> list[Any]:
-    """Under `shard_map`, marks each array as varying over every mesh axis that any of them does.
+def varying(*arrays: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which any of these arrays or types vary. `None` has none."""
+    given = (a for a in arrays if a is not None)
+    types = (a if isinstance(a, jax.core.ShapedArray) else jax.typeof(a) for a in given)
+    return frozenset[Any]().union(*(like.manual_axis_type.varying for like in types))
 
-    The cast's transpose is the `psum` that a replicated operand's gradient needs.
-    """
-    own: list[frozenset[Any]] = [
-        frozenset() if a is None else jax.typeof(a).manual_axis_type.varying for a in arrays
-    ]
-    union = frozenset().union(*own)
-    return [
-        a if a is None or axes == union else jax.lax.pcast(a, tuple(union - axes), to="varying")
-        for a, axes in zip(arrays, own, strict=True)
-    ]
+
+def vary_over(axes: frozenset[Any], array: Any) -> Any:
+    """Marks an array as varying over these axes. The transpose is the `psum` of its gradient."""
+    missing = axes - varying(array)
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def vary_together(*arrays: Any) -> list[Any]:
+    """Marks each array as varying over every axis that any of them does."""
+    axes = varying(*arrays)
+    return [None if array is None else vary_over(axes, array) for array in arrays]
 
 
 def perturbed(tangents: dict[str, Any]) -> dict[str, jax.Array]:

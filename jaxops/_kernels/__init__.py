@@ -3,6 +3,7 @@
 A kernel here is a description of a call. The back ends compute it.
 """
 
+from jaxops._kernels.carry import Carry, decayed
 from jaxops._kernels.check import Check
 from jaxops._kernels.contraction import EdgeContraction, Reduction, broadcast, total
 from jaxops._kernels.count import Count
@@ -12,14 +13,16 @@ from jaxops._kernels.kernel import Axes, Fill, Grouping, Kernel, Results, Run, S
 from jaxops._kernels.matmul import Matmul
 from jaxops._kernels.mean import Mean
 from jaxops._kernels.multilinear import Multilinear
-from jaxops._kernels.order import Rank, Select, SortKernel, Top
+from jaxops._kernels.order import Argsort, Rank, Select, SortKernel, Top
 from jaxops._kernels.product import Product
 from jaxops._kernels.softmax import Softmax, SoftmaxJacobian
 from jaxops._kernels.split import MeshAxes, Split
 from jaxops._kernels.variance import Variance, scaled_variance, unit_for
 
 __all__ = [
+    "Argsort",
     "Axes",
+    "Carry",
     "Check",
     "Count",
     "Cumsum",
@@ -47,6 +50,7 @@ __all__ = [
     "Top",
     "Variance",
     "broadcast",
+    "decayed",
     "extreme",
     "scaled_variance",
     "total",

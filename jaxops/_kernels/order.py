@@ -1,12 +1,22 @@
-"""`Rank`, `Top` and `Select`: where rows stand once each segment is sorted."""
+"""Where rows stand once they are sorted: by id, or within each segment by value."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import sort_keys
-from jaxops._kernels.kernel import Axes, Results, RowKernel, parameter, signature
+from jaxops._kernels.kernel import Axes, Kernel, Results, RowKernel, parameter, signature
 from jaxops._kernels.split import Split
+
+
+@signature
+class Argsort(Kernel):
+    """The stable permutation that sorts the ids, and the sorted ids, with padding as `segments`."""
+
+    RESULT_ROWS = "edges"
+
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.ids.shape, np.int32)] * 2
 
 
 @signature

@@ -133,7 +133,10 @@ def check_call(
     ):
         fix = "Pass one id per row, or the axis that the ids label."
         if start and shape == array.shape[: start + 1]:
-            fix = "For ids that differ along the axes before it, map the op with jax.vmap."
+            fix = (
+                "For ids that differ along the axes before it, map the op with jax.vmap, or pass "
+                "Segments.from_packed(segment_ids) and no axis."
+            )
         elif shape == (array.shape[start], 1):
             fix = "For a column of ids, pass segment_ids.ravel()."
         raise ValueError(

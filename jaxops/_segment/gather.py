@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice
@@ -43,7 +44,8 @@ def gather_reduce(
         segment_ids: each edge's segment, in any order, or `Segments`. Sorted ids are faster.
         num_segments: required, unless `Segments` carries it.
         reduce: `"sum"`, `"mean"` (over the number of edges), `"weighted_mean"` (over the total of
-            the weights), `"max"` or `"min"`.
+            the weights), `"max"`, `"min"`, or the `"var"` or `"std"` that `segment_var` and
+            `segment_std` would give.
         weights: of a leading part of the shape `(edges, *features)`. So `(edges, heads)` fits `x`
             of shape `(nodes, heads, features)`.
         fill_value: the result of a segment with no edge, or of a weighted mean whose weights total
@@ -88,6 +90,8 @@ def gather_reduce(
         kind = "mean"
     if kind not in ("max", "min"):
         dtype = sum_type(dtype) if kind == "sum" else float_type(dtype)
+    if kind in ("var", "std"):
+        dtype = jnp.finfo(dtype).dtype
     return run_reduction(call, kind, dtype, fill_value, ties, index, weights)
 
 

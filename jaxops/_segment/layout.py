@@ -139,22 +139,16 @@ def _row_by_row(
 
 def _default_spec(layout: Layout, data: jax.Array, ids: jax.Array, *rest: Any) -> PartitionSpec:
     """Segments are replicated, rows lie as they came, and other axes keep their sharding."""
-    spec = _partitions(data)[: data.ndim - layout.contracts]
+    spec = meshes.partitions(data)[: data.ndim - layout.contracts]
     if layout.shapes == "rows->rows":  # and a product's columns lie as its matrices' do
-        columns = _partitions(rest[0])[-1:] if layout.contracts else ()
-        return PartitionSpec(*spec, *_unless_in(spec, columns))
+        columns = meshes.partitions(rest[0])[-1:] if layout.contracts else ()
+        return PartitionSpec(*spec, *meshes.unless_in(spec, columns))
     labelled = {"rows": ids.ndim, "slots": 2}.get(layout.given, 1)
     before, behind = spec[: layout.axis], spec[layout.axis + labelled :]
-    middle = _partitions(ids) if layout.made == "rows" else (None,) * (1 + (layout.made == "slots"))
+    middle = (
+        meshes.partitions(ids)
+        if layout.made == "rows"
+        else (None,) * (1 + (layout.made == "slots"))
+    )
     stack = [None] * (layout.made == "stack")
-    return PartitionSpec(*stack, *before, *_unless_in(before + behind, middle), *behind)
-
-
-def _partitions(array: jax.Array) -> tuple[Any, ...]:
-    return jax.typeof(array).sharding.spec.partitions
-
-
-def _unless_in(taken: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A mesh axis can split only one axis of an array."""
-    clashes = set(jax.tree.leaves(taken)) & set(jax.tree.leaves(wanted))
-    return (None,) * len(wanted) if clashes else wanted
+    return PartitionSpec(*stack, *before, *meshes.unless_in(before + behind, middle), *behind)

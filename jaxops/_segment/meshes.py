@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ def on_mesh(
     f: Callable[..., _Result],
     operands: Operands,
     out_sharding: Sharding,
-    default_spec: Callable[[], PartitionSpec | tuple[PartitionSpec, ...]],
+    default_spec: Callable[[], PartitionSpec | Sequence[PartitionSpec]],
 ) -> _Result:
     """Calls `f`, leaving explicit mesh axes to XLA's partitioner."""
     mesh = _find_mesh(op, operands, out_sharding)
@@ -41,6 +41,22 @@ def on_mesh(
 def may_be_split(array: jax.Array) -> bool:
     """Whether the program may have several devices. `jit`'s `in_shardings` do not show in types."""
     return jax.device_count() > 1 or not _find_mesh("", [array], None).empty
+
+
+def device_count(operands: Operands) -> int:
+    """Over how many devices these arrays may be split, as far as their types show."""
+    mesh = _find_mesh("", operands, None)
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def partitions(array: Any) -> tuple[Any, ...]:
+    return jax.typeof(array).sharding.spec.partitions
+
+
+def unless_in(taken: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A mesh axis can split only one axis of an array."""
+    clashes = set(jax.tree.leaves(taken)) & set(jax.tree.leaves(wanted))
+    return (None,) * len(wanted) if clashes else wanted
 
 
 def unreduced_axes(sharding: Sharding) -> frozenset[str]:
@@ -66,7 +82,7 @@ def partial_sums(
     assert out_sharding is not None
     mesh, spec = _find_mesh(op, operands, out_sharding), _spec(out_sharding)
     pairs = list(zip(operands, row_axes, strict=True))
-    placed = (jax.typeof(a).sharding.spec.partitions[axis] for a, axis in pairs if axis is not None)
+    placed = (partitions(a)[axis] for a, axis in pairs if axis is not None)
     found = (tuple(n for n in jax.tree.leaves(part) if n in spec.unreduced) for part in placed)
     if not (names := next((names for names in found if set(names) == spec.unreduced), None)):
         raise ValueError(

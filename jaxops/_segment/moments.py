@@ -115,6 +115,7 @@ def segment_normalize(
     indices_are_sorted: bool = False,
     *,
     eps: ArrayLike = 1e-5,
+    ddof: int = 0,
     axis: int = 0,
     implementation: str | None = None,
     deterministic: bool = False,
@@ -122,8 +123,8 @@ def segment_normalize(
 ) -> jax.Array:
     """`(x - mean) / sqrt(var + eps)` for each row, with the mean and variance of its segment.
 
-    Padding gives 0, and so do equal rows when `eps` is 0. Integers give floats. The other arguments
-    are those of `segment_sum`.
+    Padding gives 0, and so do equal rows when `eps` is 0. Integers give floats. `ddof` is that of
+    `segment_var`, and the other arguments are those of `segment_sum`.
 
     Examples:
         >>> jaxops.segment_normalize(jnp.array([1, 5, 9, 7]), jnp.array([0, 0, 1, -1]), eps=0)
@@ -136,7 +137,8 @@ def segment_normalize(
     value = concrete(offset)
     if offset.ndim or offset.dtype.kind == "c" or not (value is None or value >= 0):
         raise ValueError(f"{op}: eps={eps!r:.80} is not usable. Pass a real scalar, 0 or more.")
-    return call.apply(_normalize, offset, shapes="rows->rows")
+    ddof = as_int(op, "ddof", ddof, minimum=0)
+    return call.apply(_normalize, offset, shapes="rows->rows", ddof=ddof)
 
 
 def _count(ctx: Context, _: jax.Array, groups: Grouping) -> jax.Array:
@@ -160,12 +162,18 @@ def _variance(ctx: Context, x: jax.Array, groups: Grouping, *, ddof: int, root: 
     return out.astype(jnp.finfo(float_type(x.dtype)).dtype)
 
 
-def _normalize(ctx: Context, x: jax.Array, groups: Grouping, eps: jax.Array) -> jax.Array:
+def _normalize(
+    ctx: Context, x: jax.Array, groups: Grouping, eps: jax.Array, *, ddof: int
+) -> jax.Array:
     centred = {k: k.centred(ctx.run) for k in _real_parts(ctx, x, groups)}
     parts, stds, (counts, *_) = zip(*centred.values(), strict=True)
     eps = eps.astype(stds[0].dtype)
     unit = unit_for(functools.reduce(jnp.maximum, stds, jnp.sqrt(jax.lax.stop_gradient(eps))))
     variances = (scaled_variance(ctx.run, *pair, unit) for pair in centred.items())
+    if ddof:
+        rows = expand(counts.astype(unit.dtype), unit.ndim)
+        correction = where(rows > float(ddof), rows / (rows - float(ddof)).clip(1), 0)
+        variances = (variance * correction for variance in variances)
     # XLA would turn two divisions into one by `unit**2`, which leaves the dtype's range.
     squared = functools.reduce(operator.add, variances, eps / unit * (1 / unit))
     # A lone row has a gradient of 0, but a scale of 1 / sqrt(eps) would magnify its rounding error.

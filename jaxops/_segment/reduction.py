@@ -23,9 +23,10 @@ from jaxops._kernels import (
 from jaxops._segment import steps, vjp
 from jaxops._segment.call import Call
 from jaxops._segment.dtypes import as_factor, float_type, widen
+from jaxops._segment.gathered_variance import gathered_variance
 from jaxops._segment.layout import PerRow
 
-Kind = Literal["sum", "mean", "weighted_mean", "max", "min"]
+Kind = Literal["sum", "mean", "weighted_mean", "max", "min", "var", "std"]
 
 
 def run_reduction(
@@ -103,7 +104,8 @@ def _reduce(
     ties: Ties,
 ) -> jax.Array:
     dtype = fill.dtype
-    x, weights = jax.tree.map(lambda array: as_factor(array, dtype), (x, weights))
+    if kind not in ("var", "std"):  # whose real results do not show the dtype of the terms
+        x, weights = jax.tree.map(lambda array: as_factor(array, dtype), (x, weights))
     terms = total(groups, x, sources, weights, dtype)
     shared: dict[str, Any] = {"x": x, "sources": sources, "weights": weights, "fill": fill}
 
@@ -112,6 +114,9 @@ def _reduce(
         out = vjp.reduce(ctx, terms)
     elif kind == "weighted_mean":
         out, present = _weighted_mean(ctx, terms)
+    elif kind in ("var", "std"):
+        assert sources is not None
+        out = gathered_variance(ctx, x, groups, sources, weights, root=kind == "std")
     elif kind == "mean" and not jnp.issubdtype(dtype, jnp.inexact):
         out = _truncated_mean(ctx, widen(x), groups)
     elif kind == "mean":

@@ -1,14 +1,20 @@
-"""Linear ops with one result per row."""
+"""Ops with one result per row that are linear in the data."""
+
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_flag
+from jaxops._arguments import as_array, as_flag
+from jaxops._arrays import where, wide_type
 from jaxops._dispatch import Context, Sharding
-from jaxops._kernels import Cumsum, Grouping
+from jaxops._kernels import Carry, Cumsum, Grouping, decayed
 from jaxops._segment import steps
 from jaxops._segment.call import Ids, check_call, check_table
-from jaxops._segment.dtypes import sum_type, widen
+from jaxops._segment.dtypes import product_type, sum_type, widen
+from jaxops._segment.layout import PerRow
 
 
 def segment_broadcast(
@@ -45,6 +51,7 @@ def segment_cumsum(
     indices_are_sorted: bool = False,
     *,
     reverse: bool = False,
+    decay: ArrayLike | None = None,
     axis: int = 0,
     implementation: str | None = None,
     deterministic: bool = False,
@@ -52,19 +59,62 @@ def segment_cumsum(
 ) -> jax.Array:
     """The running sum within each segment, in row order, each row included.
 
-    With `reverse` it runs from the last row. Padding gives 0, and booleans are counted in int32.
+    Padding gives 0, and booleans are counted in int32.
+
+    Args:
+        reverse: whether it runs from the last row.
+        decay: makes it `y[i] = data[i] + decay[i] * y[the segment's previous row]`, which with
+            `reverse` is a discounted return. It is a scalar, or has the shape of the ids and
+            perhaps of the first features. Gradients reach it.
+
     The other arguments are those of `segment_sum`.
 
     Examples:
         >>> jaxops.segment_cumsum(jnp.array([1, 2, 3, 4]), jnp.array([0, 1, 0, 1]))
         Array([1, 2, 4, 6], dtype=int32)
+        >>> jaxops.segment_cumsum(jnp.array([0, 0, 4, 1]), [0, 0, 0, 1], decay=0.5, reverse=True)
+        Array([1., 2., 4., 1.], dtype=float32)
     """
     ctx = Context.checked("segment_cumsum", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     reverse = as_flag("segment_cumsum", "reverse", reverse)
-    return call.apply(_cumsum, shapes="rows->rows", reverse=reverse)
+    if decay is None:
+        return call.apply(_cumsum, shapes="rows->rows", reverse=reverse)
+    factor, rows = as_array(ctx.op, "decay", decay), call.data.shape[call.axis :]
+    # A Python number takes the data's dtype, as it does in a product.
+    dtype = sum_type(product_type(call.data, decay if isinstance(decay, int | float) else factor))
+    given = _as_decay(factor, rows, call.groups.ids.ndim)
+    return call.apply(_decayed_sum, given, shapes="rows->rows", reverse=reverse, dtype=dtype)
+
+
+def _as_decay(decay: Any, rows: tuple[int, ...], rank: int) -> Any:
+    shape = decay.shape
+    while len(shape) > rank and shape[-1] == 1:  # such as a column
+        shape = shape[:-1]
+    if shape and (len(shape) < rank or shape != rows[: len(shape)]):
+        raise ValueError(
+            f"segment_cumsum: decay of shape {decay.shape} is not a leading part of {rows}, the "
+            f"rows and then their features. Pass a scalar, or a value for each row: {rows[:rank]}."
+        )
+    return PerRow(decay.reshape(shape)) if shape else decay
 
 
 def _cumsum(ctx: Context, x: jax.Array, groups: Grouping, *, reverse: bool) -> jax.Array:
     kernel = Cumsum.on(groups, x=widen(x), reverse=reverse)
     return ctx.run(kernel)[0].astype(sum_type(x.dtype))
+
+
+def _decayed_sum(
+    ctx: Context,
+    x: jax.Array,
+    groups: Grouping,
+    decay: jax.Array,
+    *,
+    reverse: bool,
+    dtype: np.dtype,
+) -> jax.Array:
+    x, decay = (widen(array).astype(wide_type(dtype)) for array in (x, decay))
+    decay = jnp.broadcast_to(decay, decay.shape or groups.ids.shape)
+    (carried,) = ctx.run(Carry.on(groups, x=x, weights=decay, reverse=reverse))
+    sums = x + decayed(where(groups.real(decay.ndim), decay, 0), carried)
+    return where(groups.real(x.ndim), sums, 0).astype(dtype)

@@ -11,9 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxops._arguments import concrete, read_array
 from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
-from jaxops._dispatch import in_plain_jax
+from jaxops._dispatch import Context, in_plain_jax
+from jaxops._kernels import Argsort, Results
+from jaxops._segment import meshes
 from jaxops._segment.indices import as_indices, as_size, infer_num_segments, to_int32
 from jaxops._segment.keys import number_keys
+from jaxops._segment.packed import number_runs
 from jaxops._segment.reports import report
 
 
@@ -28,8 +31,8 @@ class Segments:
     Attributes:
         ids: each row's segment, as int32. Padding lies outside `[0, num_segments)`.
         num_segments: the number of segments, empty ones included.
-        in_order: whether the ids are sorted by construction, so that `segment_pool` need not
-            fetch them to check.
+        in_order: whether the ids are sorted by construction, so that no op checks or sorts them.
+            After reordering the rows, make the segments anew.
         per_row: for `(batch, tokens)` ids, how many consecutive segments each row of the batch has
             to itself, or 0 if rows may share one. Devices that split such a batch send nothing.
 
@@ -119,6 +122,63 @@ class Segments:
             )
         batch = jnp.arange(array.shape[0], dtype=np.int32)
         return cls(where(array.astype(bool), batch[:, None], -1), array.shape[0], True, 1)
+
+    @classmethod
+    def from_packed(
+        cls,
+        ids: ArrayLike,
+        max_per_row: int | None = None,
+        *,
+        padding: int | None = None,
+        overflow: str = "error",
+    ) -> "Segments":
+        """Groups each run of equal ids in each row of a packed batch, such as a document.
+
+        Run `j` of row `i` is segment `i * max_per_row + j`.
+
+        Args:
+            ids: `(batch, tokens)` integers, which each row may number anew.
+            max_per_row: static. By default the most runs that a row has or, if the ids are traced,
+                the number of tokens.
+            padding: the id that marks padding, as negative ids do. Padding ends a run.
+            overflow: what more runs in a row do. With `"error"` they raise, if traced when the
+                program runs. With `"drop"` the last runs become padding.
+
+        Examples:
+            >>> segments = jaxops.Segments.from_packed([[1, 1, 2, 0], [1, 1, 1, 1]], padding=0)
+            >>> segments.ids.tolist(), segments.num_segments
+            ([[0, 0, 1, -1], [2, 2, 2, 2]], 4)
+        """
+        numbered, per_row = number_runs(ids, max_per_row, padding, overflow)
+        # A symbolic number could not be serialized with an exported program.
+        return cls(
+            numbered, numbered.shape[0] * per_row, True, 0 if is_symbolic(per_row) else per_row
+        )
+
+    @classmethod
+    def from_unsorted(
+        cls, segment_ids: "ArrayLike | Segments", num_segments: int | None = None
+    ) -> tuple["Segments", jax.Array]:
+        """Sorts the rows by id once, so that the ops that follow need not scatter or sort.
+
+        Returns:
+            The segments of `rows[order]`, and `order`: the stable int32 permutation that sorts the
+            rows by id, padding last.
+
+        Examples:
+            >>> segments, order = jaxops.Segments.from_unsorted(jnp.array([2, -1, 0, 2]), 3)
+            >>> order.tolist(), segments.ids.tolist()
+            ([2, 0, 3, 1], [0, 2, 2, 3])
+        """
+        op = "Segments.from_unsorted"
+        found = as_segments(op, segment_ids, num_segments)
+        if found.ids.ndim != 1:
+            raise ValueError(
+                f"{op}: segment_ids has shape {found.ids.shape}. Pass segment_ids.ravel(), and "
+                "flatten the rows alike."
+            )
+        order, ids = _argsort(Context(op, plain=in_plain_jax()), found.num_segments, found.ids)
+        return cls(ids, found.num_segments, True), order
 
     @classmethod
     def from_keys(
@@ -216,6 +276,14 @@ def _label_rows(offsets: jax.Array, rows: int) -> jax.Array:
         offsets = jax.lax.cummax(offsets)
     marks = jnp.zeros(rows + 1, np.int32).at[offsets].add(1)
     return jnp.cumsum(marks[:-1]) - 1
+
+
+@jax.jit(static_argnums=(0, 1))
+def _argsort(ctx: Context, size: int, ids: jax.Array) -> Results:
+    def sort(ids: jax.Array) -> Results:
+        return ctx.run(Argsort(ids=ids, segments=size))
+
+    return meshes.on_mesh(ctx.op, sort, [ids], None, lambda: jax.P(*meshes.partitions(ids)))
 
 
 def _as_vector(op: str, name: str, value: Any) -> Any:

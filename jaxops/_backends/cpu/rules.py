@@ -1,6 +1,7 @@
 """Brings each kernel call to the form that its C++ handler takes."""
 
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -95,10 +96,18 @@ def _variance(k: kernels.Variance, ctx: Context) -> Results:
     return call("variance", k.replace(x=k.x.astype(readable(k.x.dtype))), ddof=k.ddof, root=k.root)
 
 
-@register(kernels.Cumsum, is_faster=lambda k: True)
-def _cumsum(k: kernels.Cumsum, ctx: Context) -> Results:
-    wide = k.replace(x=k.x.astype(readable(k.x.dtype)))
+@register(kernels.Cumsum, kernels.Carry, is_faster=lambda k: True)
+def _cumsum(k: kernels.Cumsum | kernels.Carry, ctx: Context) -> Results:
+    rows = {name: a for name, a in k.operands().items() if name != "ids"}
+    wide = k.replace(**{name: a.astype(readable(a.dtype)) for name, a in rows.items()})
     return ffi.unflatten(k, call("cumsum", wide, segments=ffi.all_segments(k), reverse=k.reverse))
+
+
+@register(kernels.Argsort, is_faster=lambda k: True)
+def _argsort(k: kernels.Argsort, ctx: Context) -> Results:
+    ids = k.ids.reshape(math.prod(k.ids.shape[:-1]), k.ids.shape[-1])
+    types = [jax.ShapeDtypeStruct(ids.shape, np.int32)] * 2
+    return ffi.unflatten(k, library.call("argsort", types, {"ids": ids}, segments=k.segments))
 
 
 @register(kernels.Rank, kernels.Top, kernels.Select, is_faster=choice.is_faster_to_order)

@@ -30,6 +30,8 @@ from jaxops._backends import compositions
 from jaxops._dispatch import Backend, Context
 from jaxops._dispatch.registry import Rule
 from jaxops._kernels import (
+    Argsort,
+    Carry,
     Check,
     Count,
     Cumsum,
@@ -47,6 +49,7 @@ from jaxops._kernels import (
     SortKernel,
     Top,
     Variance,
+    decayed,
 )
 
 PLAIN = Backend("plain")
@@ -127,16 +130,41 @@ def _product(k: Product, ctx: Context) -> Results:
     return [_combine("prod", where(real, k.x, 1), k.ids, k.segments)]
 
 
-@PLAIN.register(Cumsum)
-def _cumsum(k: Cumsum, ctx: Context) -> Results:
-    """Sorts the rows by id, scans them in steps that double the reach, and puts them back."""
-    real, step = k.real(k.x.ndim), -1 if k.reverse else 1
-    place, order = _positions(k.ids), jnp.argsort(k.ids).astype(np.int32)
+@PLAIN.register(Argsort)
+def _argsort(k: Argsort, ctx: Context) -> Results:
+    ids = where(k.real(), k.ids, jnp.asarray(k.segments, np.int32))
+    order = jnp.argsort(ids).astype(np.int32)
+    return [order, _read(ids, order)]
+
+
+@PLAIN.register(Cumsum, Carry)
+def _cumsum(k: Cumsum | Carry, ctx: Context) -> Results:
+    """Scans the rows in order of id, in steps that double the reach, and puts them back."""
+    real, step, place = k.real(k.x.ndim), -1 if k.reverse else 1, _positions(k.ids)
+    if k.order == "sorted":  # padding, which may stand within a run, only has to go to the end
+        counted = jnp.cumsum(k.real().astype(np.int32), dtype=np.int32)
+        places = where(k.real(), counted - 1, counted.max(initial=0) + place - counted)
+        order = _combine("sum", place, places, place.size)
+    else:
+        order = jnp.argsort(k.ids).astype(np.int32)
     ids, sums = _read(k.ids, order), _read(where(real, k.x, 0), order)
-    for level in range((MAX_ROWS if is_symbolic(ids.size) else ids.size).bit_length()):
-        other = place - step * 2**level
+
+    def earlier(rows: jax.Array, reach: int) -> jax.Array:
+        """The row that far back in the same segment, or 0."""
+        other = place - step * reach
         joined = in_range(other, ids.size) & (_read(ids, other) == ids)
-        sums += where(expand(joined, sums.ndim), _read(sums, other), 0)
+        return where(expand(joined, rows.ndim), _read(rows, other), 0)
+
+    reaches = [2**n for n in range((MAX_ROWS if is_symbolic(ids.size) else ids.size).bit_length())]
+    if isinstance(k, Cumsum):
+        for reach in reaches:
+            sums += earlier(sums, reach)
+    else:
+        decays = _read(where(k.real(k.weights.ndim), k.weights, 0), order)
+        for reach in reaches:
+            sums += decayed(decays, earlier(sums, reach))
+            decays = decayed(decays, earlier(decays, reach))
+        sums = earlier(sums, 1)
     return [where(real, _combine("sum", sums, order, ids.size), 0)]
 
 
@@ -210,7 +238,7 @@ def _read(table: jax.Array, index: jax.Array | None) -> jax.Array:
         return table
     if table.size == 0:
         return jnp.zeros(index.shape + table.shape[1:], table.dtype)
-    return table[where(in_range(index, table.shape[0]), index, 0)]
+    return jnp.asarray(table)[where(in_range(index, table.shape[0]), index, 0)]
 
 
 def _combine(op: Combiner, rows: jax.Array, index: jax.Array | None, size: int) -> jax.Array:

@@ -9,11 +9,9 @@ import numpy as np
 from jaxops import _kernels as kernels
 from jaxops._arrays import MAX_ROWS, expand, from_max_keys, identity, max_keys
 from jaxops._backends import compositions, sparse
-from jaxops._backends.indexing import positions, scatter, take
-from jaxops._backends.xla import check, matmul, order
+from jaxops._backends.xla import check, matmul, order, runs
 from jaxops._backends.xla.combining import accumulate
 from jaxops._backends.xla.edges import Edges, terms, winner_mask
-from jaxops._backends.xla.runs import running
 from jaxops._dispatch import Backend, Context
 from jaxops._kernels import EdgeContraction, Extremum, Results
 
@@ -22,6 +20,8 @@ _on_used_rows = sparse.on_used_rows(sparse.xla_converts)
 
 XLA.register(kernels.Check)(check.check)
 XLA.register(kernels.Rank, kernels.Top, kernels.Select)(order.within_segments)
+XLA.register(kernels.Cumsum)(runs.cumsum)
+XLA.register(kernels.Carry)(runs.carry)
 XLA.register(kernels.Matmul)(matmul.rule(XLA))
 XLA.register(kernels.Mean)(compositions.rule(compositions.in_steps, XLA))
 XLA.register(kernels.Variance)(compositions.rule(compositions.variance, XLA))
@@ -103,11 +103,6 @@ def _extremum_by_keys(k: Extremum, like: jax.ShapeDtypeStruct, edges: Edges) -> 
     return jnp.where(is_empty, k.fill.to(like.dtype), from_max_keys(k.op, best, like.dtype))
 
 
-@XLA.register(kernels.Cumsum)
-def _cumsum(k: kernels.Cumsum, ctx: Context) -> Results:
-    def in_order(array: jax.Array) -> jax.Array:
-        return jnp.flip(array, k.axis) if k.reverse else array
-
-    _, moved, sums = running("sum", in_order(k.ids), k.segments, in_order(k.x), ctx)
-    sums = in_order(take(sums, scatter("max", jnp.zeros_like(moved), moved, positions(moved))))
-    return [jnp.where(k.real(sums.ndim), sums, 0)]
+@XLA.register(kernels.Argsort)
+def _argsort(k: kernels.Argsort, ctx: Context) -> Results:
+    return runs.sort_by_index(k.ids, k.segments, ctx)[::-1]

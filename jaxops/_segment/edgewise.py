@@ -1,0 +1,117 @@
+"""Any function of an edge, run over chunks of edges."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxops._arguments import as_choice, as_int
+from jaxops._dispatch import Context, Sharding
+from jaxops._segment import meshes
+from jaxops._segment.call import Ids
+from jaxops._segment.chunked import map_edges
+from jaxops._segment.edges import Graph, check_graph
+from jaxops._segment.segments import Segments
+
+
+def gather_map_reduce(
+    fn: Callable[[Any, Any, Any], Any],
+    sources: Ids,
+    targets: Ids,
+    num_segments: int | None = None,
+    *,
+    source_data: Any = None,
+    target_data: Any = None,
+    edge_data: Any = None,
+    reduce: str = "sum",
+    chunk_size: int | None = None,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> Any:
+    """Computes a message for each edge with `fn`, and combines the messages by target.
+
+    The result is that of calling `fn` once on all edges. But only one chunk's intermediate values
+    are ever held, in derivatives of any order too, each of which computes them anew. Gradients
+    reach the three pytrees, and whatever `fn` closes over.
+
+    Args:
+        fn: takes `source_data[sources]`, `target_data[targets]` and `edge_data` for a chunk of
+            edges, which lie on the first axis. It returns a pytree with a row for each edge, and
+            must treat each edge on its own. It is traced, as the body of `lax.scan` is.
+        sources: each edge's row of `source_data`, or `Segments`.
+        targets: each edge's segment, in any order, or `Segments`. An edge whose source or target
+            is out of range is padding: it adds nothing, and causes no NaN.
+        num_segments: required, unless `target_data` or `Segments` gives it.
+        source_data: a pytree with a row for each source, of any dtypes, or `None`.
+        target_data: the same for each segment.
+        edge_data: the same for each edge.
+        reduce: `"sum"` or `"mean"`. A segment with no edge gives 0.
+        chunk_size: the most edges in a chunk. By default it suits the platform and `fn`'s rows.
+        out_sharding: that of every leaf of the result.
+
+    The other arguments are those of `segment_sum`.
+
+    Returns:
+        A pytree like that of `fn`, with `num_segments` rows.
+
+    Examples:
+        >>> x, sources, targets = jnp.array([1.0, 4.0]), jnp.array([0, 1, 1]), jnp.array([1, 0, 1])
+        >>> message = lambda source, target, edge: edge * (source - target) ** 2
+        >>> data = {"source_data": x, "target_data": x, "edge_data": jnp.array([1.0, 2.0, 3.0])}
+        >>> jaxops.gather_map_reduce(message, sources, targets, **data)
+        Array([18.,  9.], dtype=float32)
+    """
+    op = "gather_map_reduce"
+    ctx = Context.checked(op, implementation, deterministic, out_sharding)
+    kind = as_choice(op, "reduce", reduce, ("sum", "mean"))
+    if num_segments is None and not (isinstance(targets, Segments) or jax.tree.leaves(target_data)):
+        raise ValueError(
+            f"{op}: num_segments is required, since inferring it would drop the last segments if "
+            "they have no edge. Pass it (for message passing, the number of nodes), or Segments."
+        )
+    graph = check_graph(op, sources, targets, num_segments, source_data, target_data, edge_data)
+    return _checked(ctx, fn, graph, kind, chunk_size)
+
+
+def gather_map(
+    fn: Callable[[Any, Any, Any], Any],
+    sources: Ids,
+    targets: Ids,
+    *,
+    source_data: Any = None,
+    target_data: Any = None,
+    edge_data: Any = None,
+    chunk_size: int | None = None,
+    implementation: str | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> Any:
+    """Returns the rows that `fn` computes for each edge, such as scores from wide features.
+
+    Padding gives 0. An index with neither data nor `Segments` to bound it is out of range only if
+    it is negative. The arguments are those of `gather_map_reduce`.
+
+    Examples:
+        >>> x, sources, targets = jnp.array([1.0, 4.0]), jnp.array([0, 1, 1]), jnp.array([1, 0, -1])
+        >>> jaxops.gather_map(lambda a, b, _: a / b, sources, targets, source_data=x, target_data=x)
+        Array([0.25, 4.  , 0.  ], dtype=float32)
+    """
+    ctx = Context.checked("gather_map", implementation, deterministic, out_sharding)
+    graph = check_graph(ctx.op, sources, targets, None, source_data, target_data, edge_data)
+    return _checked(ctx, fn, graph, None, chunk_size)
+
+
+def _checked(ctx: Context, fn: object, graph: Graph, reduce: str | None, chunk_size: object) -> Any:
+    if not callable(fn):
+        raise TypeError(
+            f"{ctx.op}: fn must be a function, got {fn!r:.80}. Pass one of (source_rows, "
+            "target_rows, edge_rows) as the first argument."
+        )
+    if meshes.unreduced_axes(ctx.out_sharding):
+        raise ValueError(
+            f"{ctx.op}: out_sharding={ctx.out_sharding} is unreduced, but the devices' parts are "
+            "always added here. Pass a sharding without unreduced axes."
+        )
+    size = None if chunk_size is None else as_int(ctx.op, "chunk_size", chunk_size, minimum=1)
+    return map_edges(ctx, fn, graph, reduce, size)
