@@ -48,6 +48,7 @@ nav:
   - index.md
   - Segments:
       - segment-ops.md
+      - messages.md
       - order.md
       - recipes.md
   - Images and video:

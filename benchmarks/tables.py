@@ -18,6 +18,8 @@ TITLES = {
     "matmul": "segment_matmul",
     "order": "Top 10 and median",
     "models": "GraphSAGE and GAT steps",
+    "messages": "Any function of an edge",
+    "sequences": "Packed sequences",
     "devices": "Sharded over devices",
     "shuffle": "Channel shuffle",
     "shift": "Temporal shift",
@@ -97,6 +99,7 @@ def failures(run: Run) -> str:
 
 def _race(result: Result) -> dict[str, str]:
     rival, limit = result.fastest(*RIVALS), result.fastest("limit")
+    shows_memory = result.suite == "messages"
     return {
         "jaxops": _time(result, "ours"),
         "fastest peer": f"{number(rival.ms)} {rival.name}" if rival else "",
@@ -105,6 +108,8 @@ def _race(result: Result) -> dict[str, str]:
         **{e.name: _time(result, "variant") for e in result.entries if e.role == "variant"},
         "limit": f"{number(limit.ms)} {limit.name.split()[0]}" if limit else "",
         "time / limit": number(result.over_limit),
+        "temporaries, MB": megabytes(result.fastest("ours")) if shows_memory else "",
+        "the peer's": megabytes(rival) if shows_memory else "",
     }
 
 

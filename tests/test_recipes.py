@@ -35,25 +35,31 @@ def test_graph_transformer(page):
 
 
 def test_gat_v2(page):
-    sums = page.v[SOURCES] + page.q[TARGETS]
+    edges = (page.features[:5] @ np.float64(page.weights["edge"])).reshape(5, 2, 8)
+    sums = page.v[SOURCES] + page.q[TARGETS] + np.float64(edges)
     scores = (page.k[0] * np.maximum(sums, sums / 5)).sum(-1)
     np.testing.assert_allclose(page.messages, attention(scores, page.v), atol=1e-5)
 
 
 def test_gat_v2_holds_no_row_per_edge(page, quick_compiles):
     table, index = np.zeros((1000, 2, 128), np.float32), np.zeros(2**18, np.int32)
+    weights = {"edge": table[:2].reshape(2, -1), "attention": table[0]}
+    arguments = table, table, weights, np.zeros((index.size, 2), np.float32), index, index
     gradient = jax.jit(jax.grad(lambda *a: page.gat_v2(*a).sum(), (0, 1, 2)))
-    memory = gradient.lower(table, table, table[0], index, index).compile().memory_analysis()
+    memory = gradient.lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < index.size * table[0].nbytes / 8
 
 
-def test_padding_edges_reach_no_value_and_no_gradient(page):
+@pytest.mark.parametrize("name", ["attend", "gat_v2"])
+def test_padding_edges_reach_no_value_and_no_gradient(page, name, quick_compiles):
     q, k, v = (np.float32([*a[:4], np.nan * a[0]]) for a in (page.q, page.k, page.v))
-    padded = np.append(SOURCES, [-1, -1, 2]), np.append(TARGETS, [-1, 0, 5])
-    for layer, third in ((page.attend, v), (page.gat_v2, k[0])):
-        both = jax.jit(jax.value_and_grad(lambda *a, f=layer: f(*a)[:4].sum(), (0, 1, 2)))
-        clean = both(*np.nan_to_num((q, k)), np.nan_to_num(third), SOURCES, TARGETS)
-        chex.assert_trees_all_close(both(q, k, third, *padded), clean, atol=1e-5)
+    features = np.float32([*page.features, *page.features[-1:].repeat(2, 0)])
+    arrays = (q, k, v) if name == "attend" else (q, k, page.weights, features)
+    both = jax.jit(jax.value_and_grad(lambda *a: getattr(page, name)(*a)[:4].sum(), (0, 1, 2)))
+    ends = [np.append(index, [-1, -1, -1]) for index in (SOURCES, TARGETS)]
+    clean = both(*jax.tree.map(np.nan_to_num, arrays), *ends)
+    ends[0][-1], ends[1][-2:] = 2, (0, 5)
+    chex.assert_trees_all_close(both(*arrays, *ends), clean, atol=1e-5)
 
 
 def test_top_k_pooling_keeps_exactly_its_share(page):
@@ -69,17 +75,76 @@ def test_top_k_pooling(page):
     np.testing.assert_allclose(x[0], page.v[0, 0] * np.tanh(0.9), rtol=1e-5)
 
 
-def test_forces(page):
-    forces = np.zeros((4, 3))
-    for source, target in EDGES:
-        step = page.q[target, 0, :3] - page.q[source, 0, :3]
-        pull = 2 * step * (1 - 1 / np.linalg.norm(step))
-        forces[source] += pull
-        forces[target] -= pull
-    np.testing.assert_allclose(page.slope, 2 * 2.0 * (forces**2).sum(), rtol=1e-5)
-    beyond = (np.append(index, 4) for index in (SOURCES, TARGETS))
-    slope = jax.jit(jax.grad(page.force_loss))(2.0, np.float32(page.q[:, 0, :3]), *beyond)
-    np.testing.assert_allclose(slope, page.slope, rtol=1e-5)
+def central_differences(function, array, step):
+    steps = step * np.eye(array.size).reshape(-1, *array.shape)
+    slopes = [(function(array + one) - function(array - one)) / (2 * step) for one in steps]
+    return np.reshape(slopes, array.shape)
+
+
+def test_loss_on_forces(page):
+    def energy(positions, radial):
+        scalars, vectors = 0, np.zeros((4, 3, 8))
+        for source, target in EDGES:
+            step = positions[target] - positions[source]
+            filters = page.v[source, 0, 0] * np.exp(-np.linalg.norm(step)) * radial[0]
+            scalars += filters.sum()
+            vectors[target] += np.outer(step / np.linalg.norm(step), filters)
+        return scalars + (vectors**2).sum()
+
+    def loss(radial):
+        forces = central_differences(lambda at: energy(at, radial), page.q[:, 0, :3], 1e-5)
+        return (forces**2).mean()
+
+    expected = central_differences(loss, page.k[0, :1], 1e-4)
+    np.testing.assert_allclose(page.slope, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_message_networks(page):
+    def slopes(first, second):
+        rows = np.hstack([page.v[SOURCES, 0], page.v[TARGETS, 0]])
+        hidden = rows @ np.float64(first)  # the biases start at 0
+        gate = 1 / (1 + np.exp(-hidden))
+        back = np.float64(second).sum(1) * gate * (1 + hidden * (1 - gate))
+        return rows.T @ back, (hidden * gate).T @ np.ones((5, 4))
+
+    def of_linen(tree):
+        return [tree["params"][f"Dense_{i}"]["kernel"] for i in (0, 1)]
+
+    found = of_linen(page.linen_slopes)
+    chex.assert_trees_all_close(tuple(found), slopes(*of_linen(page.params)), atol=1e-5)
+    found = tuple(page.nnx_slopes["network"]["layers"][i]["kernel"][...] for i in (0, 2))
+    kernels = (page.conv.network.layers[i].kernel[...] for i in (0, 2))
+    chex.assert_trees_all_close(found, slopes(*kernels), atol=1e-5)
+
+
+def test_policy_loss(page):
+    # The answers to prompt 0 score 1, 4 and 7, and those to prompt 1 score 3 and 1.
+    advantages, losses = np.array([-1, 0, 1, 0.5**0.5, -(0.5**0.5)]), [0.5, 4, 7, 2, 5.5]
+    np.testing.assert_allclose(page.loss, advantages @ losses / 5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_policy_loss_on_a_mesh_sends_no_tokens(page, kind, quick_compiles):
+    arrays = page.log_probs, page.token_rewards, page.ids, page.prompt_ids
+    arrays = [np.pad(array, ((0, 0), (0, 1000))) for array in arrays]
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("standard"):
+        arrays = jax.device_put(arrays, jax.P("d"))
+        step = jax.jit(jax.value_and_grad(page.policy_loss)).lower(*arrays).compile()
+        np.testing.assert_allclose(step(*arrays)[0], page.loss, rtol=1e-5)
+    assert traffic.bytes_sent(step) < 500
+
+
+def test_mixture_of_experts(page):
+    expected, up = np.zeros((4, 8)), np.float64(page.up)
+    for token, x in enumerate(page.v[:, 0]):
+        gates = np.exp(page.k[:3, 0] @ x)
+        chosen = np.argsort(gates)[-2:]
+        for expert in chosen:
+            h = x @ up[expert]
+            h *= (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2
+            expected[token] += gates[expert] / gates[chosen].sum() * (up[expert] @ h)
+    np.testing.assert_allclose(page.mixed, expected, atol=1e-5)
 
 
 def test_ndcg(page):

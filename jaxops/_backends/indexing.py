@@ -40,9 +40,9 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def scatter(
-    op: Combiner, table: jax.Array, index: jax.Array, rows: jax.Array, in_order: bool = False
+    op: Combiner, table: jax.Array, index: jax.Array, rows: jax.Array, **promises: bool
 ) -> jax.Array:
-    """Combines each row into row `index[e]` of `table`."""
+    """Combines each row into row `index[e]` of `table`. `promises` are those of `lax.scatter`."""
     if table.size == 0 or index.size == 0:
         return table
     shared, numbers = _dimensions(table, index)
@@ -50,10 +50,10 @@ def scatter(
         # Merge this batch axis into the edges. Otherwise XLA's CPU scatter (as of JAX 0.10) merges
         # the two itself, by copying `rows`.
         index, rows = (lax.collapse(array, last, last + 2) for array in (index, rows))
-        return jnp.expand_dims(scatter(op, table.squeeze(last), index, rows, in_order), last)
+        return jnp.expand_dims(scatter(op, table.squeeze(last), index, rows, **promises), last)
     operands = lax.squeeze(table, shared), index[..., None], rows
     dimensions = lax.ScatterDimensionNumbers(*numbers)
-    out = _SCATTER[op](*operands, dimensions, indices_are_sorted=in_order, mode="drop")
+    out = _SCATTER[op](*operands, dimensions, mode="drop", **promises)
     return lax.expand_dims(out, shared)
 
 

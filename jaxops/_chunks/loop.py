@@ -159,10 +159,9 @@ def _add_rows(
     last = jnp.where(index < 0, -1, take(directory, index))
     groups = Grouping(ids=last, segments=index.size, order=order)
     (sums,) = ctx.run(total(groups, rows, dtype=table.dtype))
-    index = jnp.where(last == numbers, index, -1)
-    return scatter("sum", table, index, sums), scatter(
-        "min", directory, index, jnp.full_like(index, -1)
-    )
+    index = jnp.where(last == numbers, index, -1 - numbers)
+    table = scatter("sum", table, index, sums, unique_indices=True)
+    return table, scatter("min", directory, index, jnp.full_like(index, -1), unique_indices=True)
 
 
 def _rows(table: jax.Array, index: jax.Array) -> jax.Array:

@@ -92,14 +92,25 @@ class Call(NamedTuple):
         layout = Layout(self.axis, shapes, contracts, numbers_rows, self._batched_per_row())
         return apply(ctx, body, tuple(static.items()), layout, self.data, self.groups, *arrays)
 
+    @property
+    def is_whole_batch(self) -> bool:
+        """Whether each row of the ids has `per_row` segments to itself.
+
+        Inside `shard_map`, or after slicing, the ids are only a part of their batch.
+        """
+        shape = self.groups.ids.shape
+        return len(shape) == 2 and 0 != shape[0] * self.per_row == self.groups.segments
+
     def _batched_per_row(self) -> int:
         """`per_row`, where it pays to treat each row of the batch as a call of its own."""
-        shape, segments = self.groups.ids.shape, self.groups.segments
-        if not self.per_row or self.ctx.plain or meshes.unreduced_axes(self.ctx.out_sharding):
+        if (
+            not self.is_whole_batch
+            or self.ctx.plain
+            or meshes.unreduced_axes(self.ctx.out_sharding)
+        ):
             return 0
-        # Inside `shard_map`, or after slicing, the ids are only a part of their batch.
-        is_whole = len(shape) == 2 and shape[0] * self.per_row == segments
-        is_usable = is_whole and not is_symbolic(segments, *shape) and 0 not in shape
+        shape = self.groups.ids.shape
+        is_usable = not is_symbolic(*shape) and 0 not in shape
         return self.per_row if is_usable and meshes.may_be_split(self.data) else 0
 
 

@@ -107,7 +107,8 @@ def _concrete_lengths(groups: Grouping) -> np.ndarray | None:
 def _must_check(call: Call, length: int, overflow: object) -> bool:
     """Raises if known ids overflow. Returns whether traced ones need a check at run time."""
     groups = call.groups
-    if not may_overflow(call.ctx.op, overflow, groups.ids.size, length) or groups.segments == 0:
+    most = groups.ids.shape[-1] if call.is_whole_batch else groups.ids.size
+    if not may_overflow(call.ctx.op, overflow, most, length) or groups.segments == 0:
         return False
     if is_symbolic(length) or (lengths := _concrete_lengths(groups)) is None:
         return True

@@ -75,10 +75,11 @@ def _jaxpr(
 
     def chunk_type(rank: int, array: Any) -> Any:
         like = jax.typeof(array)
+        mesh = jax.sharding.get_abstract_mesh() if axes else like.sharding.mesh
         spec = jax.P(None, *like.sharding.spec.partitions[rank:])
         return like.update(
             (length, *like.shape[rank:]),
-            sharding=like.sharding.update(spec=spec),
+            sharding=like.sharding.update(mesh=mesh, spec=spec),
             manual_axis_type=like.manual_axis_type.update(varying=axes),
         )
 

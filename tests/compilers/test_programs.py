@@ -56,8 +56,8 @@ def test_no_op_or_gradient_makes_a_gpu_wait_for_the_host(name):
     assert compiled.kernels > 0
     assert compiled.branches == 0
     assert compiled.loops == compiled.text.count('"known_trip_count"')
-    running = ("cumsum", "positions", "to_dense", "from_dense", "matmul")
-    assert compiled.loops == 0 or name in (*running, "gather_max", "gather_min")
+    running = ("cumsum", "decayed", "positions", "to_dense", "from_dense", "matmul")
+    assert compiled.loops == 0 or name in (*running, *catalogue.CHUNKED, "gather_max", "gather_min")
 
 
 @pytest.mark.parametrize(

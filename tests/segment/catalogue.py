@@ -12,10 +12,13 @@ from . import reference
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 POOLS = tuple(f"pool_{name}" for name in REDUCTIONS)
-GATHERS = tuple(f"gather_{name}" for name in REDUCTIONS)
+# "gather_chunked" is "gather_sum" by `gather_map_reduce`, and "chunked_dot" "dot" by `gather_map`.
+GATHERS = tuple(f"gather_{name}" for name in (*REDUCTIONS, "std", "chunked"))
+DOTS = ("dot", "chunked_dot")
+CHUNKED = ("gather_std", "gather_chunked", "chunked_dot")
 OF_IDS = ("count", "positions")  # which take no data
 OF_TABLE = ("broadcast", "from_dense")
-PRODUCTS = ("dot", "matmul")
+PRODUCTS = (*DOTS, "matmul")
 PER_ROW = (*reference.PER_ROW, *OF_TABLE, *PRODUCTS, "positions")
 INTEGER = ("argmax", "argmin", "rank", *OF_IDS)
 EVERY_OP = (
@@ -30,7 +33,8 @@ PLACING = ("positions", "first", "last", "to_dense", "from_dense")
 # others (DISTINCT), or keep only one op of each kind (BASIC).
 DISTINCT = (
     *("prod", "mean", "max", "std", "logsumexp", "argmax", "softmax", "log_softmax", "cumsum"),
-    *("broadcast", "quantile", "normalize", *PRODUCTS, "gather_sum", "gather_max"),
+    *("broadcast", "quantile", "normalize", "dot", "matmul", "gather_sum", "gather_max"),
+    *("decayed", "gather_chunked"),
 )
 BASIC = ("sum", "max", "softmax", "broadcast", "gather_sum")
 
@@ -42,6 +46,7 @@ KEYWORDS = {
     "top_k": {"k": len(SLOTS)},
     "to_dense": {"max_length": len(SLOTS), "overflow": "drop"},
     "quantile": {"q": 0.375},
+    "decayed": {"decay": 0.75},
 }
 
 
@@ -80,6 +85,13 @@ def make_inputs(seed=0, rows=ROWS, segments=SEGMENTS, width=WIDTH, dtype=np.floa
     )
 
 
+def function_name(name):
+    others = {"gather_chunked": "gather_map_reduce", "chunked_dot": "gather_map"}
+    others |= {"dot": "gather_dot", "decayed": "segment_cumsum"}
+    families = {"gather": "gather_reduce", "pool": "segment_pool"}
+    return others.get(name) or families.get(name.partition("_")[0], f"segment_{name}")
+
+
 def call(name, inputs, **options):
     """Calls one op. It has as many segments as the table has rows."""
     num_segments = inputs.table.shape[options.get("axis", 0)]
@@ -94,6 +106,8 @@ def call(name, inputs, **options):
     if name == "dot":  # with each feature as a head
         heads = in_slots(inputs.table, -1)
         return jaxops.gather_dot(heads, inputs.sources, heads, inputs.ids, **options)
+    if name in ("gather_chunked", "chunked_dot"):
+        return _in_chunks(name, inputs, **options)
     if name == "matmul":
         return jaxops.segment_matmul(inputs.x, as_matrices(inputs.table), inputs.ids, **options)
     if family == "pool":
@@ -101,9 +115,25 @@ def call(name, inputs, **options):
     if family == "gather":
         operands = (inputs.table, inputs.sources, inputs.ids, num_segments)
         return jaxops.gather_reduce(*operands, reduce=reduce, weights=inputs.weights, **options)
-    function, keywords = getattr(jaxops, f"segment_{name}"), KEYWORDS.get(name, {}) | options
-    out = function(inputs.x, inputs.ids, num_segments, **keywords)
+    function = getattr(jaxops, function_name(name))
+    out = function(inputs.x, inputs.ids, num_segments, **KEYWORDS.get(name, {}) | options)
     return out[0] if name in SLOTTED else out
+
+
+def _in_chunks(name, inputs, **options):
+    edges = inputs.sources, inputs.ids
+    count = inputs.sources.size
+    options["chunk_size"] = 10 if jax.core.min_dim(count, 100) == count else None
+    if name == "chunked_dot":
+        heads = in_slots(inputs.table, -1)
+        options |= {"source_data": heads, "target_data": heads}
+        return jaxops.gather_map(lambda a, b, _: (a * b).sum(-1, a.dtype), *edges, **options)
+
+    def weighted(rows, _, weights):
+        return rows * jax.lax.expand_dims(weights, range(weights.ndim, rows.ndim))
+
+    options |= {"source_data": inputs.table, "edge_data": inputs.weights}
+    return jaxops.gather_map_reduce(weighted, *edges, inputs.table.shape[0], **options)
 
 
 def in_slots(table, axis=0):
@@ -121,7 +151,7 @@ def operand_names(name):
     if name in GATHERS:
         return ("table", "weights")
     if name in PRODUCTS:
-        return ("table",) if name == "dot" else ("x", "table")
+        return ("table",) if name in DOTS else ("x", "table")
     return () if name in INTEGER else ("table",) if name in OF_TABLE else ("x",)
 
 
@@ -187,7 +217,7 @@ def _expected(name, inputs, options):
         return reference.from_dense(in_slots(table), ids), np.moveaxis(slots, 1, -1) @ SLOTS
     if name == "broadcast":
         return reference.broadcast(table, ids), reference.value("sum", probe, ids, size)
-    if name == "dot":
+    if name in DOTS:
         out, *gradients = reference.dot(*[in_slots(table, -1)] * 2, probe, sources, ids)
         return out, sum(gradients) @ SLOTS
     if name == "matmul":
@@ -198,6 +228,7 @@ def _expected(name, inputs, options):
     forward = {key: value for key, value in options.items() if key != "ties"}
     backward = {key: value for key, value in options.items() if key != "fill_value"}
     if family == "gather":
+        reduce = reduce.replace("chunked", "sum")
         operands, shared = (table, sources, ids, size), {"reduce": reduce, "weights": weights}
         return (
             reference.gather_reduce(*operands, **shared, **forward),

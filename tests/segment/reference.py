@@ -5,7 +5,7 @@
 
 import numpy as np
 
-PER_ROW = ("normalize", "softmax", "log_softmax", "cumsum", "rank")
+PER_ROW = ("normalize", "softmax", "log_softmax", "cumsum", "decayed", "rank")
 # Ops that only choose rows, and perhaps blend two of them.
 CHOOSING = ("top_k", "quantile", "median", "first", "last", "to_dense")
 
@@ -191,7 +191,7 @@ def _choices(op, rows, k=None, largest=True, max_length=None, q=0.5, method="lin
     return [(ordered[place : place + 1], part * whole) for place, part in pairs if part]
 
 
-def _value(op, rows, ddof=0, reverse=False, descending=False):
+def _value(op, rows, ddof=0, reverse=False, descending=False, decay=None):
     match op:
         case "rank":
             return np.argsort(order(rows, descending), axis=0)
@@ -200,7 +200,7 @@ def _value(op, rows, ddof=0, reverse=False, descending=False):
         case "var" | "std":
             return getattr(np, op)(rows, axis=0, ddof=ddof) if len(rows) > ddof else 0
         case "normalize":
-            return (rows - rows.mean(axis=0)) / np.sqrt(rows.var(axis=0) + 1e-5)
+            return (rows - rows.mean(axis=0)) / np.sqrt(_value("var", rows, ddof) + 1e-5)
         case "logsumexp":
             return np.logaddexp.reduce(rows, axis=0)
         case "log_softmax":
@@ -210,10 +210,15 @@ def _value(op, rows, ddof=0, reverse=False, descending=False):
             return np.exp(_value("log_softmax", rows))
         case "cumsum":
             return np.cumsum(rows[::-1], axis=0)[::-1] if reverse else np.cumsum(rows, axis=0)
+        case "decayed":
+            out = rows[::-1].copy() if reverse else rows.copy()
+            for i in range(1, len(out)):
+                out[i] += decay * out[i - 1]
+            return out[::-1] if reverse else out
     raise KeyError(op)
 
 
-def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False):
+def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False, decay=None):
     match op:
         case "sum":
             return cotangent
@@ -246,6 +251,6 @@ def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False):
         case "log_softmax":
             full = cotangent - _value("softmax", rows) * cotangent.sum(axis=0)
             return np.where((rows == -np.inf).all(axis=0), 0, full)
-        case "cumsum":
-            return _value("cumsum", cotangent, reverse=not reverse)
+        case "cumsum" | "decayed":
+            return _value(op, cotangent, reverse=not reverse, decay=decay)
     raise KeyError(op)

@@ -10,7 +10,7 @@ import jaxops
 from jaxops import Segments
 
 from . import catalogue
-from .catalogue import EVERY_OP, GATHERS, OF_IDS, OF_TABLE, POOLS, make_inputs
+from .catalogue import DOTS, EVERY_OP, GATHERS, OF_IDS, OF_TABLE, POOLS, function_name, make_inputs
 
 X, IDS = np.ones((3, 2), np.float32), np.int32([0, 0, 1])
 THREE_SEGMENTS = np.int32([1, 1, 1])
@@ -23,17 +23,7 @@ def assert_raises(call, *words):
     assert not missing, f"{missing} not in: {caught.value}"
 
 
-def function_name(name):
-    return (
-        "gather_reduce"
-        if name in GATHERS
-        else "segment_pool"
-        if name in POOLS
-        else f"segment_{name}"
-    )
-
-
-ONE_OF_EACH = [name for name in EVERY_OP if name not in (*POOLS[1:], *GATHERS[1:], "dot")]
+ONE_OF_EACH = [name for name in EVERY_OP if name not in (*POOLS[1:], *GATHERS[1:], *DOTS)]
 SORTED = make_inputs()._replace(ids=np.arange(catalogue.ROWS, dtype=np.int32) // 3)
 
 

@@ -64,7 +64,14 @@ def test_the_order_of_rows_does_not_matter(inputs, order, implementation):
     fields = ("x", "weights", "ids", "sources", "row_probe")
     shuffled = inputs._replace(**{field: getattr(inputs, field)[order] for field in fields})
     before, after = run(inputs, implementation), run(shuffled, implementation)
-    for name in set(EVERY_OP) - {"argmax", "argmin", "cumsum", "rank", *catalogue.PLACING}:
+    for name in set(EVERY_OP) - {
+        "argmax",
+        "argmin",
+        "cumsum",
+        "decayed",
+        "rank",
+        *catalogue.PLACING,
+    }:
         out = before[name][0]
         assert_close(after[name][0], out[order] if name in PER_ROW else out, label=name)
 
@@ -75,7 +82,7 @@ def test_gather_reduce_equals_gathering_and_then_reducing(inputs, implementation
     messages = inputs.weights[:, None] * inputs.table[inputs.sources % SEGMENTS]
     unfused = inputs._replace(x=messages, ids=np.where(real, inputs.ids, -1))
     fused, pooled = run(inputs, implementation), run(unfused, implementation)
-    for gather, pool in zip(GATHERS, catalogue.POOLS, strict=True):
+    for gather, pool in zip(GATHERS, (*catalogue.POOLS, "std", "sum"), strict=True):
         assert_close(fused[gather][0], pooled[pool][0], label=gather)
 
 

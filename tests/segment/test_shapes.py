@@ -63,7 +63,7 @@ def test_one_row_in_one_segment(implementation):
 @pytest.mark.parametrize("ids, desired", [([0, 0, 4], 5), ([], 0)], ids=["some rows", "no rows"])
 def test_num_segments_defaults_to_the_largest_id_plus_one(name, ids, desired):
     family, _, pooltype = name.partition("_")
-    function = jaxops.segment_pool if family == "pool" else getattr(jaxops, f"segment_{name}")
+    function = getattr(jaxops, catalogue.function_name(name))
     extra = (pooltype,) if family == "pool" else ()
     x = jax.ShapeDtypeStruct((len(ids), 2), np.float32)
     keywords = catalogue.KEYWORDS.get(name, {})

@@ -54,7 +54,7 @@ def test_a_sharded_batch_sends_nothing(kind, names):
 @both_kinds
 def test_sharded_features_send_nothing(kind):
     # A product sums over features, and so does the gradient of a weight for each edge.
-    names = tuple(n for n in EVERY_OP if n != "matmul" and n not in catalogue.GATHERS)
+    names = tuple(n for n in EVERY_OP if n not in ("matmul", "chunked_dot", *catalogue.GATHERS))
     inputs, wide = make_inputs(width=8), P(None, "d")
     placed = place(inputs, make_mesh(kind, (8,)), Inputs(wide, wide, P(), P(), P(), wide, wide))
     results, program = run(functools.partial(catalogue.evaluate, names, **NATIVE), placed)

@@ -159,7 +159,7 @@ class _Slots:
     ) -> list[jax.Array]:
         """Scatters the rows of the edges at `place`."""
         if not self.spares and self.copies == 1:
-            return [scatter(self.op, tables[0], index, rows, hint)]
+            return [scatter(self.op, tables[0], index, rows, indices_are_sorted=hint)]
         entry = jnp.zeros_like(place)
         for axis in self.shared:
             entry = entry * jnp.int32(place.shape[axis]) + lax.broadcasted_iota(
@@ -173,7 +173,10 @@ class _Slots:
                 jnp.where(spare < 0, slots[0], -1 if self.apart else jnp.int32(self.own) + spare)
             ]
             slots += [spare] * self.apart
-        return [scatter(self.op, *pair, rows, hint) for pair in zip(tables, slots, strict=True)]
+        return [
+            scatter(self.op, *pair, rows, indices_are_sorted=hint)
+            for pair in zip(tables, slots, strict=True)
+        ]
 
     def join(self, tables: list[jax.Array], again: bool = True) -> jax.Array:
         """Combines the copies and the spare rows into one table."""
