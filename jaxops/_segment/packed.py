@@ -9,7 +9,7 @@ import numpy as np
 from jaxops._arguments import as_int, concrete
 from jaxops._arrays import is_symbolic, keeping_64_bits
 from jaxops._dispatch import Context, in_plain_jax
-from jaxops._kernels import Check
+from jaxops._kernels import Check, Cumsum
 from jaxops._segment import meshes, steps
 from jaxops._segment.indices import as_indices, as_slots, may_overflow
 
@@ -44,11 +44,13 @@ def number_runs(
     return _number_traced(Context(_OP, plain=in_plain_jax()), size, unused, checks, array), size
 
 
-def _runs(xp: Any, ids: Any, padding: int | None) -> Any:
+def _runs(xp: Any, ids: Any, padding: int | None, cumsum: Any = None) -> Any:
     """Each token's run within its row, and -1 for padding. `xp` is `np` or `jnp`."""
     real = ids >= 0 if padding is None else (ids >= 0) & (ids != np.array(padding, ids.dtype))
     starts = xp.concatenate([real[:, :1], real[:, 1:] & (ids[:, 1:] != ids[:, :-1])], 1)
-    return xp.where(real, xp.cumsum(starts.astype(np.int32), 1, np.int32) - 1, np.int32(-1))
+    starts = starts.astype(np.int32)
+    counts = cumsum(starts) if cumsum else xp.cumsum(starts, 1, np.int32)
+    return xp.where(real, counts - 1, np.int32(-1))
 
 
 def _segments(xp: Any, runs: Any, size: int) -> Any:
@@ -65,8 +67,12 @@ def _check(count: Any, size: int, holder: str = "a row") -> Check:
 def _number_traced(
     ctx: Context, size: int, padding: int | None, checks: bool, ids: jax.Array
 ) -> jax.Array:
+    def cumsum(starts: jax.Array) -> jax.Array:
+        """On a CPU, the compiled kernel is several times as fast as `jnp.cumsum`."""
+        return ctx.run(Cumsum(ids=jnp.zeros_like(starts), segments=1, x=starts))[0]
+
     def number(ids: jax.Array) -> jax.Array:
-        runs = _runs(jnp, ids, padding)
+        runs = _runs(jnp, ids, padding, None if ctx.plain else cumsum)
         if checks:
             runs += steps.enforce(ctx, _check(runs.max() + 1, size))
         return _segments(jnp, runs, size)

@@ -19,6 +19,8 @@ Join = Callable[[Any, Any], Any]
 
 
 def cumsum(k: Cumsum, ctx: Context) -> Results:
+    if not is_symbolic(k.segments) and k.segments == 1 and jnp.issubdtype(k.x.dtype, jnp.integer):
+        return [_real(k, lax.cumsum(_real(k, k.x, 0), k.axis, k.reverse), 0)]
     return [_in_runs(k, ctx, lambda index, x: _running(lax.add, index, x), _real(k, k.x, 0))]
 
 
