@@ -14,7 +14,7 @@ from benchmarks.harness import Cell, Workload
 from benchmarks.suites.gather import describe
 
 GRAPH = Rows(400_000, 64, 20_000, shuffled=True)
-# Plain JAX holds 25 KB for each edge of the tensor-product network.
+# Plain JAX holds 36 KB for each edge of the tensor-product network.
 CRYSTAL = Rows(100_000, 32, 2_500, shuffled=True)
 EDGE_FEATURES, RADIAL_FEATURES, HEADS, LAYERS = 16, 8, 4, 3
 _TOLERANCES = (1e-3, 3e-2)  # as in models.py
@@ -122,7 +122,7 @@ def force_field(graph: Rows) -> tuple[Any, ...]:
 def _attention(graph: Rows) -> list[Contestant]:
     def layers(x: Any, w: Any, sources: Any, targets: Any) -> Any:
         for projections in w:
-            q, k, v = (x @ projections).reshape(3, len(x), HEADS, -1)
+            q, k, v = ((x @ matrix).reshape(len(x), HEADS, -1) for matrix in projections)
             scores = jaxops.gather_dot(k, sources, q, targets) / 4
             shares = jaxops.segment_softmax(scores, targets, len(x))
             x += jaxops.gather_reduce(v, sources, targets, len(x), weights=shares).reshape(x.shape)

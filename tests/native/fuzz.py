@@ -15,6 +15,7 @@ import numpy as np
 
 import jaxops
 from tests.segment import reference
+from tests.segment.catalogue import function_name
 
 DRAWS = 16
 GATHERS = ("gather_sum", "gather_mean", "gather_max", "gather_min")
@@ -29,6 +30,8 @@ OPS = (
     "argmax",
     "argmin",
     "cumsum",
+    "decayed",
+    "argsort",
     "softmax",
     "var",
     *SORTING,
@@ -87,6 +90,7 @@ def random_program(rng, ops):
     most = max(100_000 // (segments * math.prod(features) + 1), 3)  # slots for each segment
     keywords = {
         "top_k": {"k": min(pick(1, 3, 10, 50, 200), most), "largest": pick(True, False)},
+        "decayed": {"decay": pick(-1, 0, 1), "reverse": pick(True, False)},
         "rank": {"descending": pick(True, False)},
         "quantile": {"q": pick(0, 0.25, 0.5, 1), "method": pick("linear", "higher", "nearest")},
         "to_dense": {"max_length": min(pick(0, 3, 20), most)},
@@ -180,11 +184,13 @@ def compile_program(p, implementation, **more):
         def op(x, weights):
             if p.op == "dot":
                 return jaxops.gather_dot(x, sources, weights, ids, **options)
+            if p.op == "argsort":  # which takes no `implementation`
+                return jaxops.Segments.from_unsorted(ids, p.segments)[1]
             if p.op == "matmul":
                 return jaxops.segment_matmul(x, weights, ids, **options)
             if p.op not in GATHERS:
                 drops = {"overflow": "drop"} if p.op == "to_dense" else {}
-                out = getattr(jaxops, f"segment_{p.op}")(x, ids, p.segments, **options, **drops)
+                out = getattr(jaxops, function_name(p.op))(x, ids, p.segments, **options, **drops)
                 return jax.tree.leaves(out)[0]
             return jaxops.gather_reduce(
                 x, sources, ids, p.segments, reduce=p.kind, weights=weights, **options
@@ -206,6 +212,10 @@ def expected(p, x, weights, ids, sources, cotangent):
     forward, backward = options_of(p)
     if p.op == "dot":
         out, *gradients = reference.dot(x, weights, cotangent, sources, ids)
+    elif p.op == "argsort":
+        out = np.argsort(
+            [i if 0 <= i < p.segments else p.segments for i in ids.tolist()], stable=True
+        )
     elif p.op == "matmul":
         out, *gradients = reference.matmul(x, weights, cotangent, ids)
     elif p.op in GATHERS:

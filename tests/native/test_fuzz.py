@@ -11,7 +11,7 @@ SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 @pytest.mark.slow
 def test_baseline_loops(native, python):
-    assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=336", JAXOPS_BASELINE="1")
+    assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=368", JAXOPS_BASELINE="1")
 
 
 @pytest.mark.sanitizers
@@ -28,7 +28,7 @@ def test_under_sanitizers(unbuilt_copy, python):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    cases = int(os.environ.get("FUZZ_CASES", 1344))
+    cases = int(os.environ.get("FUZZ_CASES", 1472))
     for baseline, share in enumerate((0.75, 0.25)):
         output = python(
             *("-m", "tests.native.fuzz", f"--cases={int(cases * share)}", f"--seed={baseline + 1}"),
