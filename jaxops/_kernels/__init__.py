@@ -3,7 +3,7 @@
 A kernel here is a description of a call. The back ends compute it.
 """
 
-from jaxops._kernels.carry import Carry, decayed
+from jaxops._kernels.carry import Carry, compose, decayed
 from jaxops._kernels.check import Check
 from jaxops._kernels.contraction import EdgeContraction, Reduction, broadcast, total
 from jaxops._kernels.count import Count
@@ -50,6 +50,7 @@ __all__ = [
     "Top",
     "Variance",
     "broadcast",
+    "compose",
     "decayed",
     "extreme",
     "scaled_variance",

@@ -1,5 +1,6 @@
 """Applies a function to every edge of a checked `Graph`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxops._arrays import MAX_ROWS, divide_by_count, keeping_64_bits, where
+from jaxops._arrays import MAX_ROWS, divide_by_count, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_over, vary_together, varying
 from jaxops._chunks import EdgeFunction, Loop, run_loop
 from jaxops._dispatch import Context, keep_sharding
@@ -71,10 +72,19 @@ def _flat(function: EdgeFunction, rank: int, arrays: Results) -> list[jax.Array]
 def _looped(
     ctx: Context, function: EdgeFunction, sources: jax.Array, targets: Grouping, arrays: Results
 ) -> Results:
-    operands = [sources, targets.ids]
+    indices = {"source": where(targets.ids < 0, -1, sources), "target": targets.ids}
+    operands, ports = [sources, targets.ids], []
     for port, array in zip(function.inputs, arrays, strict=True):
         array = vary_over(varying(sources) - function.summed_axes(port), array)
-        operands.append(keep_sharding(array) if port.kind in ("source", "target") else array)
+        if port.kind in indices:
+            array, rows = keep_sharding(array), array.shape[0]
+            # A loop would send, convert or copy all of a table of which it reads only a few rows.
+            if not is_symbolic(rows, sources.size) and 2 * sources.size <= rows:
+                array = steps.take_rows(ctx, array, indices[port.kind])
+                port = port._replace(kind="edge")
+        operands.append(array)
+        ports.append(port)
+    function = dataclasses.replace(function, inputs=tuple(ports))
     shapes = tuple(
         (targets.segments if port.kind == "target" else sources.size, *port.like.shape[1:])
         for port in function.outputs

@@ -110,8 +110,8 @@ def _checked(ctx: Context, fn: object, graph: Graph, reduce: str | None, chunk_s
         )
     if meshes.unreduced_axes(ctx.out_sharding):
         raise ValueError(
-            f"{ctx.op}: out_sharding={ctx.out_sharding} is unreduced, but the devices' parts are "
-            "always added here. Pass a sharding without unreduced axes."
+            f"{ctx.op}: out_sharding={ctx.out_sharding} is unreduced, but the devices always "
+            "add up their parts of this op. Pass a sharding without unreduced axes."
         )
     size = None if chunk_size is None else as_int(ctx.op, "chunk_size", chunk_size, minimum=1)
     return map_edges(ctx, fn, graph, reduce, size)

@@ -137,7 +137,7 @@ def test_deterministic_gives_the_same_bits_however_scatters_are_ordered(determin
     """A CPU never races, so this stands in for a GPU by running every scatter backwards."""
     inputs, forwards = make_inputs(rows=2_011), indexing.scatter
 
-    def backwards(op, table, index, rows, *hint):
+    def backwards(op, table, index, rows, **promises):
         return forwards(op, table, jnp.flip(index, -1), jnp.flip(rows, index.ndim - 1))
 
     def bits():

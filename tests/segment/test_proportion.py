@@ -28,6 +28,12 @@ READERS = {
     ),
     "dot by source": ((TABLE, WIDTH), lambda t, x, i, j, **o: jaxops.gather_dot(t, i, x, j, **o)),
     "dot by target": ((TABLE, WIDTH), lambda t, x, i, j, **o: jaxops.gather_dot(x, j, t, i, **o)),
+    "map": (
+        (TABLE, WIDTH),
+        lambda t, x, i, j, **o: jaxops.gather_map(
+            lambda a, _, b: a * b, i, j, source_data=t, edge_data=x, **o
+        ),
+    ),
     "matmul": ((TABLE // 4, WIDTH, 4), lambda t, x, i, j, **o: jaxops.segment_matmul(x, t, i, **o)),
 } | {
     f"gather_{reduce}": (
@@ -88,6 +94,7 @@ def test_every_op_holds_a_few_arrays_of_its_own_size(name, dtype):
     )
     # The catalogue makes matrices and slots from its table, which are larger than the rows.
     own = 4 * BATCH * max(rows * width, segments * width * width * (name == "matmul"))
+    own *= len(catalogue.SLOTS) if name == "chunked_dot" else 1  # whose one chunk has all the slots
     for fields in (("x", "table", "weights"), ("ids", "sources"), inputs._fields):
         axes = catalogue.Inputs(*(0 if field in fields else None for field in inputs._fields))
         size = temporaries(jax.vmap(op, (axes,)), catalogue.Inputs(*batched(inputs, axes)))

@@ -156,6 +156,16 @@ def test_decay_and_its_derivatives(reverse, backend):
     jax.tree.map(assert_close, decay_case(reverse, ours=True, **backend), decay_case(reverse))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reverse", [False, True])
+def test_decay_across_devices(reverse):
+    inputs, mesh = make_inputs(rows=48), make_mesh(jax.sharding.AxisType.Auto, (6,))
+    decay = np.where(inputs.ids < 0, np.nan, inputs.weights)
+    arrays = jax.device_put((inputs.x, inputs.ids, decay), jax.NamedSharding(mesh, jax.P("d")))
+    sums = jaxops.segment_cumsum(*arrays[:2], SEGMENTS, decay=arrays[2], reverse=reverse)
+    assert_close(sums, recurrence(inputs.x, decay, inputs.ids, reverse))
+
+
 def test_decay_stays_finite_at_any_length(backend):
     ids, x = np.zeros(5000, np.int32), np.zeros((5000, 2), np.float32)
     x[:, 0], x[-2:, 1] = 1, 1

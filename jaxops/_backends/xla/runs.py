@@ -12,7 +12,7 @@ from jaxops._arrays import MAX_ROWS, Combiner, expand, identity, in_range, is_sy
 from jaxops._backends.indexing import PAIR, positions, scatter, take
 from jaxops._backends.xla.tuning import DENSE_BLOCK
 from jaxops._dispatch import Context
-from jaxops._kernels import Carry, Cumsum, Results, decayed
+from jaxops._kernels import Carry, Cumsum, Results, compose
 
 # Joins an earlier and a later row, or pytree of rows. It must be associative.
 Join = Callable[[Any, Any], Any]
@@ -25,12 +25,8 @@ def cumsum(k: Cumsum, ctx: Context) -> Results:
 
 
 def carry(k: Carry, ctx: Context) -> Results:
-    def join(earlier: Any, later: Any) -> Any:
-        """Each is the map y -> x + decay * y, as `(x, decay)`."""
-        return later[0] + decayed(later[1], earlier[0]), later[1] * earlier[1]
-
     def carried(index: jax.Array, rows: Any) -> jax.Array:
-        (sums, _), before = _running(join, index, rows), positions(index) - 1
+        (sums, _), before = _running(compose, index, rows), positions(index) - 1
         return jnp.where(_same_run(index, before, index, sums), take(sums, before), 0)
 
     return [_in_runs(k, ctx, carried, (_real(k, k.x, 0), _real(k, k.weights, 1)))]
