@@ -5,8 +5,8 @@ one chunk, and adds into its tables in place. A `lax.scan` over a function that 
 tables would instead make a whole table's gradient for each chunk.
 """
 
-from jaxops._chunks.function import EdgeFunction, Kind, Port
+from jaxops._chunks.function import EdgeFunction, Kind, Port, equations
 from jaxops._chunks.loop import Loop
 from jaxops._chunks.vjp import run_loop
 
-__all__ = ["EdgeFunction", "Kind", "Loop", "Port", "run_loop"]
+__all__ = ["EdgeFunction", "Kind", "Loop", "Port", "equations", "run_loop"]

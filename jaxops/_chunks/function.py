@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh
 
 from jaxops._autodiff import varying
@@ -109,3 +110,11 @@ class EdgeFunction:
             return function.derivative("vjp", wanted, given)
         given, wanted = [its_inputs[i] for i in outputs], [its_outputs[i] for i in linear]
         return function.derivative("jvp", given, wanted)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of a jaxpr, and of all that it calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)

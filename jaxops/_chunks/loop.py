@@ -57,7 +57,8 @@ def compute(loop: Loop, call: Callable[..., Results], *operands: jax.Array) -> R
     held = [a if port.kind == "shared" else a.view(loop_carry_dtype(a.dtype)) for port, a in pairs]
 
     def step(states: list[Any], end: jax.Array) -> tuple[list[Any], None]:
-        # The first chunk is the one that is not full. The next overwrites its surplus rows.
+        # The first chunk is the one that is not full. Its surplus edges count as padding here, and
+        # the next chunk computes them.
         start = jnp.maximum(end - length, 0)
         places = start + lax.broadcasted_iota(np.int32, (*targets.shape[:-1], length), axis)
         due = (take(targets, places) >= 0) & (places < end)

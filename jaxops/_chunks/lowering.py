@@ -11,35 +11,49 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxops._arrays import keeping_64_bits
-from jaxops._chunks.function import EdgeFunction, Port
+from jaxops._chunks.function import EdgeFunction, Port, equations
 from jaxops._chunks.loop import Loop, Shape, compute
 from jaxops._dispatch import partitioner, registry, words
 from jaxops._dispatch.splitting import Spec
 from jaxops._kernels import Axes, MeshAxes, Results
 
+# What needs the program's devices or its host, which the partitioner's callback does not have.
+_TIED = {"custom_partitioning", "device_put", "pure_callback", "shard_map"}
+
 
 def lower(lowering: Any, *values: Any, loop: Loop) -> Sequence[Any]:
     module, types = lowering.module_context, list(map(partitioner.bare, lowering.avals_in))
     arrays = [*types, *lowering.avals_out]
-    # The partitioner calls back on another thread, without `shard_map`'s axes or a host callback.
-    can_move = not (loop.function.mesh.manual_axes or loop.function.effects)
     with keeping_64_bits(arrays):
-        if partitioner.can_split(module) and can_move and types[0].size:
+        if (
+            partitioner.can_split(module)
+            and types[0].size
+            and (identity := _identity(loop, module))
+        ):
             axes = _named_axes(loop, types)
             planner = functools.partial(_plan, loop, arrays, axes)
-            return words.lower(lowering, values, axes, planner, _identity(loop, module))
-        rule = mlir.lower_fun(functools.partial(_on_device, loop, [()] * len(loop.shapes), False))
-        return rule(lowering.replace(avals_in=types), *values)
+            return words.lower(lowering, values, axes, planner, identity)
+        whole = functools.partial(_on_device, loop, [()] * len(loop.shapes))
+        return _lower_as(types, whole, lowering, values)
 
 
-def _on_device(loop: Loop, over: list[MeshAxes], is_part: bool, *operands: jax.Array) -> Results:
+def _lower_as(
+    types: list[Any], function: Callable[..., Results], lowering: Any, values: Sequence[Any]
+) -> Sequence[Any]:
+    """Lowers a function as if the operands had these types."""
+    inner = lowering.replace(avals_in=types)
+    results = mlir.lower_fun(function)(inner, *values)
+    lowering.set_tokens_out(inner.tokens_out)  # which order effects such as prints
+    return results
+
+
+def _on_device(loop: Loop, over: list[MeshAxes], *operands: jax.Array) -> Results:
     """`over` has, for each result, the mesh axes along which devices hold other terms of it."""
     function, batch = loop.function, loop.batch(operands)
-    call = functools.partial(_call_p.bind, function=function, batch=batch, is_part=is_part)
+    call = functools.partial(_call_p.bind, function=function, batch=batch)
     return [
         (jax.lax.psum(result, names) if names else result).astype(port.like.dtype)
         for result, names, port in zip(
@@ -82,14 +96,18 @@ def _plan(
     )
     used = sum(chosen.values(), ())
     over = [tuple(name for name in used if name not in sum(spec, ())) for spec in specs[first:]]
-    return functools.partial(_on_device, loop._replace(shapes=shapes), over, True), specs
+    return functools.partial(_on_device, loop._replace(shapes=shapes), over), specs
 
 
 def _identity(loop: Loop, module: Any) -> object:
-    """What tells this loop from any other, in every process. Its function shows as a program."""
+    """What tells this loop from any other in every process, or `None` if it cannot be split."""
     function, platforms = loop.function, tuple(module.platforms)
+    if function.mesh.manual_axes or function.effects:
+        return None
     with function.as_traced():
         traced = jax.jit(function.call).trace(*(port.like for port in function.inputs))
+        if any(step.primitive.name in _TIED for step in equations(traced.jaxpr.jaxpr)):
+            return None
         text = traced.lower(lowering_platforms=platforms).as_text()
     ports = [(port.kind, port.is_cotangent) for port in (*function.inputs, *function.outputs)]
     backends = registry.usable(loop.ctx.lowered(module, platforms[0]))
@@ -103,52 +121,35 @@ _call_p.multiple_results = True
 
 
 @_call_p.def_effectful_abstract_eval
-def _call_types(*_: Any, function: EdgeFunction, batch: Shape, is_part: bool) -> Any:
+def _call_types(*_: Any, function: EdgeFunction, batch: Shape) -> Any:
     types = (jax.core.ShapedArray(batch + p.like.shape, p.like.dtype) for p in function.outputs)
     return list(types), function.effects
 
 
-def _lower_call(
-    lowering: Any, *values: Any, function: EdgeFunction, batch: Shape, is_part: bool
-) -> Sequence[Any]:
+def _lower_call(lowering: Any, *values: Any, function: EdgeFunction, batch: Shape) -> Sequence[Any]:
     def typed(port: Port, array: Any) -> Any:
         spec = port.like.sharding.spec
         spec = spec.update(partitions=(*[None] * len(batch), *spec.partitions))
         return port.like.update(array.shape, sharding=port.like.sharding.update(spec=spec))
 
     types = list(map(typed, function.inputs, lowering.avals_in))
+    module = lowering.module_context
+    if getattr(module.axis_context, "manual_axes", None) and not function.mesh.manual_axes:
+        # In the partitioner's callback all axes are manual, which a sharding constraint refuses.
+        lowering.module_context = module.replace(axis_context=mlir.ShardingContext(1))
     with function.as_traced():
-        rule = mlir.lower_fun(functools.partial(_mapped, function.call, batch))
-        results = rule(lowering.replace(avals_in=types), *values)
-    if is_part and any(array.sharding.mesh.explicit_axes for array in types):
-        return _without_shardings(lowering.module_context.module, results)
-    return results
+        return _lower_as(types, functools.partial(_mapped, function.call, batch), lowering, values)
 
 
 def _mapped(call: Callable[..., Results], batch: Shape, *arrays: jax.Array) -> Results:
     """Maps `call` over the batch axes, sharing the arrays that have size 1 there."""
     if not batch:
         return call(*arrays)
-    axes = [0 if len(array) == batch[0] else None for array in arrays]
+    axes = [None if len(array) == 1 else 0 for array in arrays]
     own = (array.squeeze(0) if i is None else array for array, i in zip(arrays, axes, strict=True))
     return jax.vmap(functools.partial(_mapped, call, batch[1:]), tuple(axes), axis_size=batch[0])(
         *own
     )
-
-
-def _without_shardings(module: ir.Module, results: Sequence[Any]) -> Sequence[Any]:
-    """Removes the constraints that explicit mesh axes add. One device's program can have none."""
-    kept = list(results)
-
-    def remove(op: ir.Operation) -> ir.WalkResult:
-        if op.name == "sdy.sharding_constraint":
-            kept[:] = [op.operands[0] if value == op.result else value for value in kept]
-            op.result.replace_all_uses_with(op.operands[0])
-            op.erase()
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(remove)
-    return kept
 
 
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)

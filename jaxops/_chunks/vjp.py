@@ -1,4 +1,8 @@
-"""The loop's `custom_vjp`: the backward pass keeps the operands, and recomputes each chunk."""
+"""The loop's `custom_vjp`: the backward pass keeps the operands, and recomputes each chunk.
+
+`run_loop` is a `custom_jvp` over it, which adds forward mode. Higher orders differentiate the loops
+that these rules make, by the primitive's own rules.
+"""
 
 import functools
 from typing import Any

@@ -22,6 +22,7 @@ from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from jaxops._dispatch.annotations import without_annotations
 from jaxops._dispatch.splitting import Spec
 from jaxops._dispatch.tiles import decode
 from jaxops._kernels import Axes
@@ -71,7 +72,7 @@ def lower(
 
         def on_device(*arrays: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(_abstract({})):
-                return list(function(*arrays[:operands]))
+                return without_annotations(function(*arrays[:operands]))
 
         whole = mesh if outer is None else _with_manual_axes(mesh, outer, *probes)
         return _abstract(whole), on_device, placed[len(given) :], tuple(placed[: len(given)])

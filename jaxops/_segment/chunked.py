@@ -107,7 +107,7 @@ def _at_once(ctx: Context, function: EdgeFunction, graph: Graph, arrays: Results
 
     def gathered(sources: jax.Array, ids: jax.Array, *arrays: jax.Array) -> Results:
         sources, targets = _real_edges(graph, sources, ids, *arrays)
-        numbers = jnp.arange(function.length, dtype=np.int32)  # which is 1 for no edges
+        numbers = jnp.arange(function.length, dtype=np.int32)  # with no edges, one of padding
         real = take(targets.ids + 1, vary_together(numbers, sources)[0]) > 0
         first = where(real, numbers, MAX_ROWS).min()
         places = where(real, numbers, first)

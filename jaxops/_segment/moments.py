@@ -124,7 +124,8 @@ def segment_normalize(
     """`(x - mean) / sqrt(var + eps)` for each row, with the mean and variance of its segment.
 
     Padding gives 0, and so do equal rows when `eps` is 0. Integers give floats. `ddof` is that of
-    `segment_var`, and the other arguments are those of `segment_sum`.
+    `segment_var`, so `var` is 0 for a segment of at most that many rows. The other arguments are
+    those of `segment_sum`.
 
     Examples:
         >>> jaxops.segment_normalize(jnp.array([1, 5, 9, 7]), jnp.array([0, 0, 1, -1]), eps=0)

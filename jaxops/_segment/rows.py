@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_flag
-from jaxops._arrays import where, wide_type
+from jaxops._arrays import expand, where, wide_type
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Carry, Cumsum, Grouping, decayed
 from jaxops._segment import steps
@@ -115,6 +115,7 @@ def _decayed_sum(
 ) -> jax.Array:
     x, decay = (widen(array).astype(wide_type(dtype)) for array in (x, decay))
     decay = jnp.broadcast_to(decay, decay.shape or groups.ids.shape)
+    x += expand(where(decay != decay, decay, 0), x.ndim)  # `decayed` would take NaN times 0 as 0
     (carried,) = ctx.run(Carry.on(groups, x=x, weights=decay, reverse=reverse))
     sums = x + decayed(where(groups.real(decay.ndim), decay, 0), carried)
     return where(groups.real(x.ndim), sums, 0).astype(dtype)

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from jaxops._arrays import is_symbolic, wide_type
 from jaxops._autodiff import vary_over, varying
-from jaxops._chunks import EdgeFunction, Kind, Port
+from jaxops._chunks import EdgeFunction, Kind, Port, equations
 from jaxops._dispatch import Context
 from jaxops._kernels import Results
 from jaxops._segment import meshes
@@ -20,7 +19,7 @@ from jaxops._segment.edges import Graph
 # How many values a chunk's widest array has: a cache's worth on a CPU, a full launch elsewhere.
 _CPU_VALUES = 2**18
 _ACCELERATOR_VALUES = 2**22
-# Each chunk adds to the gradient of every parameter, which shorter ones would not repay.
+# Each chunk adds to the gradient of every parameter. In shorter chunks that cost would dominate.
 _SHORTEST = 1024
 # The length at which a function is traced to see its rows. No other axis is likely to have it.
 _PROBE = 1009
@@ -37,8 +36,9 @@ def trace(
     """
     on_chunk = functools.partial(_jaxpr, ctx.op, fn, graph)
     length, leaves = _length(ctx, on_chunk, graph, chunk_size), jax.tree.leaves(graph.data)
-    # Inside `shard_map`, a pullback sums over the axes on which rows vary and a parameter does not.
-    # To do that once, and not for every chunk, `fn` is traced on rows that vary the least.
+    # Inside `shard_map`, a pullback sums a parameter's gradient over the devices if the rows vary
+    # and it does not. That must not happen for every chunk. So the loop traces `fn` on rows that do
+    # not vary, unless `fn` has values of its own that do. `plain_jax` has no loop.
     axes = varying(graph.sources.ids, graph.targets.ids, *leaves) if ctx.plain else frozenset()
     traced, results = on_chunk(length, axes)
     if not (found := varying(*_types(traced.jaxpr))) <= axes:
@@ -88,9 +88,14 @@ def _jaxpr(
         for path, leaf in jax.tree.leaves_with_path(out):
             if jnp.shape(leaf)[:1] != (length,):
                 raise ValueError(
-                    f"{op}: fn must return one row for each edge, but for a chunk of {length} "
+                    f"{op}: fn must return one row for each edge, but when traced on {length} "
                     f"edges its result{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}. "
                     "Keep the edges on the first axis, and treat each on its own."
+                )
+            if _is_key(leaf):
+                raise TypeError(
+                    f"{op}: fn's result{jax.tree_util.keystr(path)} holds random keys. "
+                    "Return jax.random.key_data of them."
                 )
         return out
 
@@ -105,7 +110,8 @@ def _jaxpr(
 def _length(ctx: Context, on_chunk: Callable[[int], Any], graph: Graph, size: int | None) -> int:
     """The number of edges in a chunk. It is at most one device's share of them, and at least 1."""
     edges = graph.targets.ids.size
-    # At a second length, a result that has a chunk's number of rows only by chance is found out.
+    # A trial shows how wide the rows are. It is made even where that is not needed, since a second
+    # length exposes a result that has a chunk's number of rows only by chance.
     types = _types(on_chunk(_PROBE + (size == _PROBE))[0].jaxpr)
     if ctx.plain:
         return jax.core.max_dim(edges, 1)
@@ -127,12 +133,9 @@ def _default_length(types: Iterator[Any]) -> int:
 
 def _types(jaxpr: Any) -> Iterator[Any]:
     """Those of all arrays in a jaxpr, and in the ones that it calls."""
-    made = (var for equation in jaxpr.eqns for var in equation.outvars)
+    made = (var for equation in equations(jaxpr) for var in equation.outvars)
     types = (var.aval for var in (*jaxpr.constvars, *jaxpr.invars, *made))
-    yield from (like for like in types if isinstance(like, jax.core.ShapedArray))
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from _types(inner)
+    return (like for like in types if isinstance(like, jax.core.ShapedArray))
 
 
 def _result_types(function: Callable[..., Results], *types: Any) -> list[Any]:

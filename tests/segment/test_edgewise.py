@@ -231,6 +231,18 @@ def test_fn_may_have_only_a_custom_vjp_or_be_transposed():
     assert transpose(x)[0].tolist() == [-11, -10]
 
 
+def test_ordered_effects_run_once_for_each_chunk():
+    seen = []
+
+    def fn(source, target, edge):
+        jax.debug.callback(lambda rows: seen.append(rows.tolist()), edge, ordered=True)
+        return edge
+
+    jaxops.gather_map(fn, [0] * 4, [0] * 4, edge_data=[1, 2, 3, 4], chunk_size=2)
+    jax.effects_barrier()
+    assert seen == [[1, 2], [3, 4]]
+
+
 def test_random_keys_as_leaves_and_closed_over():
     key, index = jax.random.key(0), np.zeros(5, np.int32)
     keys = jax.random.split(key, 5)

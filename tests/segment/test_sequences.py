@@ -180,6 +180,7 @@ def test_the_dtype_and_shape_of_decay():
     narrow = sums(jnp.full(3, 256, jnp.bfloat16), 0.999)
     assert (narrow.dtype, narrow[2]) == (jnp.bfloat16, 768)
     assert sums([1, 2, 3], [[True], [True], [False]]).tolist() == [1, 3, 3]
+    np.testing.assert_array_equal(sums([0, 1, 1], [0.5, np.nan, 0.5]), [0, np.nan, np.nan])
     with pytest.raises(ValueError, match=r"decay of shape \(2,\).*\(3,\)"):
         sums(np.ones((3, 2)), [0.5, 0.5])
 
