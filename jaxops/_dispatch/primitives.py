@@ -104,7 +104,7 @@ def _lower(
     ctx = context.lowered(lowering.module_context, platform)
     # Inside `shard_map` a back end sees one device's block, so drop how the blocks vary.
     types = list(map(partitioner.bare, lowering.avals_in))
-    kernel, is_offloaded = tree.unflatten(types), platform not in (None, *ctx.platforms)
+    kernel, is_offloaded = tree.unflatten(types), ctx.platform not in (None, *ctx.platforms)
     splits = partitioner.can_split(lowering.module_context) and not is_offloaded
     with keeping_64_bits(types, lowering.avals_out):
         if not splits or isinstance(kernel, Check):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._arrays import is_symbolic, wide_type
 from jaxops._autodiff import vary_over, varying
@@ -86,10 +87,10 @@ def _jaxpr(
     def checked(*rows: Any) -> Any:  # a new function each time, or JAX would reuse stale closures
         out = fn(*rows)
         for path, leaf in jax.tree.leaves_with_path(out):
-            if jnp.shape(leaf)[:1] != (length,):
+            if np.shape(leaf)[:1] != (length,):
                 raise ValueError(
                     f"{op}: fn must return one row for each edge, but when traced on {length} "
-                    f"edges its result{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}. "
+                    f"edges its result{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}. "
                     "Keep the edges on the first axis, and treat each on its own."
                 )
             if _is_key(leaf):

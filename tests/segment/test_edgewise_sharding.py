@@ -114,18 +114,3 @@ def test_a_function_that_needs_the_mesh_or_the_host(doubled):
     with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, (4, 2), ("d", "t"))):
         arrays = jax.device_put((np.ones((8, 2), np.float32), np.arange(8) % 4), P("d"))
         assert jax.jit(sums)(*arrays).tolist() == [[4, 4]] * 4
-
-
-def test_a_devices_part_holds_no_source_location():
-    """One would index the wrong table of stack frames, on which XLA can hang."""
-
-    def sums(rows, index):
-        return jaxops.gather_map_reduce(
-            lambda s, t, e: jax.numpy.cos(e), index, index, 4, edge_data=rows
-        )
-
-    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto)):
-        arrays = jax.device_put((np.ones(8, np.float32), np.arange(8) % 4), P("d"))
-        lines = jax.jit(sums).lower(*arrays).compile().as_text().splitlines()
-    (cosine,) = (line for line in lines if " cosine(" in line)
-    assert "/cos" not in cosine

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxops
 from benchmarks.traffic import bytes_sent, collectives
 from jaxops._dispatch import partitioner
+from jaxops._dispatch.annotations import without_annotations
 
 from . import catalogue, reference
 from .catalogue import BASIC, DISTINCT, EVERY_OP, Inputs, make_inputs, stack
@@ -278,3 +279,9 @@ def test_a_second_process_finds_the_program_in_the_persistent_cache(python, tmp_
     first, second = (python("-c", CACHED, **settings) for _ in range(2))
     assert "cache_misses" in first and "cache_hits" in second and "cache_misses" not in second
     assert first.endswith("[1024. 1024.]\n") and second.endswith("[1024. 1024.]\n")
+
+
+def test_a_devices_part_keeps_no_source_location():
+    for finish, kept in [(list, True), (without_annotations, False)]:
+        lowered = jax.jit(lambda x, finish=finish: finish([jax.lax.cos(x)])).lower(1.0)
+        assert (__file__ in lowered.as_text(debug_info=True)) == kept
