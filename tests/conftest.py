@@ -18,6 +18,8 @@ ROOT = pathlib.Path(__file__).parents[1]
 # "native" once more, as the CUDA kernels: on the GPU if there is one, and otherwise emulated.
 CUDA = pytest.param("cuda", marks=pytest.mark.emulated)
 
+# The tests already use every core, so splitting a program to compile it in parallel only adds work.
+os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -90,16 +92,24 @@ def x64():
         yield
 
 
+@contextlib.contextmanager
+def unoptimised():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def quick_compiles():
     """Halves compile time by leaving machine code unoptimised.
 
     It is for tests of a program's structure. Tests of rounding keep the code that users run.
     """
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with unoptimised():
+        yield
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 import jaxops
 from flax_layers import linen, nnx
+from tests.conftest import unoptimised
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -20,7 +21,8 @@ def blocks(page):
 
 def run_blocks(page):
     namespace = {"__name__": __name__}
-    with jax.numpy_dtype_promotion("standard"):  # as readers have it, and as Optax needs it
+    # Standard promotion is what readers have, and what Optax needs.
+    with jax.numpy_dtype_promotion("standard"), unoptimised():
         for block in blocks(page):
             exec(compile(block, str(page), "exec"), namespace)
     return namespace

@@ -12,6 +12,8 @@ from flax_layers import linen
 from flax_layers.nnx import StreamingTemporalShift, TemporalShift, init_caches
 from tests.vision.test_sharding import make_mesh
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CHUNK = np.ones((4, 3, 8), np.float32)
 
 

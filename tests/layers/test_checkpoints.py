@@ -9,7 +9,10 @@ from flax import nnx
 import flax_layers
 
 # Orbax uses names that the newest JAX deprecates, from its import on.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
 TOKENS = np.random.default_rng(0).integers(10, size=(2, 4, 3))  # (steps, bags, tokens)
 IDS = np.array([0, 1, 1, 0])

@@ -11,6 +11,8 @@ import jaxops
 from jaxops import Segments
 from tests.layers.flavours import apply, both, create, initial_params
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TABLE = np.array([[1, -8], [1, -2], [4, -5], [50, 60]], np.float32)
 TOKENS = np.array([[1, 0, 3], [3, 3, 3], [2, 2, 0]], np.int32)
 FLAT = TOKENS.ravel()

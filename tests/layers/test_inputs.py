@@ -8,6 +8,8 @@ from flax import nnx
 import jaxops
 from tests.layers.flavours import apply, both, create
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X, IDS = np.ones((2, 4), np.float32), np.int32([0, 1])
 TABLE = {"embedding": X}
 

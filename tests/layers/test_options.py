@@ -8,6 +8,8 @@ from jax.sharding import AxisType, Mesh
 import jaxops
 from tests.layers.flavours import apply, both, create
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ROWS = np.arange(16, dtype=np.float32).reshape(8, 2)
 IDS = np.array([0, 0, 0, 1, 1, 1, 3, 3], np.int32)
 SUMS = np.array([[6, 9], [24, 27], [0, 0], [26, 28]])

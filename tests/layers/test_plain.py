@@ -9,6 +9,8 @@ from jax.sharding import AxisType, Mesh
 import jaxops
 from tests.layers.flavours import apply, both, create
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 NAN, INF = np.nan, np.inf
 # Row 4 is padding, and the last two columns are for the maximum alone.
 TABLE = np.float32(

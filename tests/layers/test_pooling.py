@@ -9,6 +9,8 @@ import pytest
 from jaxops import Segments
 from tests.layers.flavours import apply, both, create, initial_params
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = np.array([[7, -1], [7, -3], [1, -2]], np.float32)
 SORTED, UNSORTED = np.array([0, 0, 2], np.int32), np.array([2, 2, 0], np.int32)
 

@@ -9,6 +9,8 @@ from jax.sharding import AxisType, Mesh
 from jaxops import Segments
 from tests.layers.flavours import apply, both, create, initial_params
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X, IDS = np.float32([[1, 0], [2, 2], [np.nan] * 2, [5, 8]]), np.int32([0, 1, -1, 0])
 # For each layer: its arguments, parameters, further inputs, result, and the gradient of its total.
 CASES = {

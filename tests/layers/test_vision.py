@@ -11,6 +11,8 @@ from flax import nnx
 import flax_layers
 from tests.layers.flavours import apply, both, create
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CLIP = np.array([[10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]], np.float32)
 CAUSAL = [[0, 11, 12, 13], [10, 21, 22, 23], [20, 31, 32, 33]]
 FRAMES = np.stack([CLIP, CLIP + 100], axis=1)  # (time, batch, channels)

@@ -41,6 +41,7 @@ def test_every_half_precision_number_survives_a_round_trip(dtype, implementation
 
 
 @pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.slow
 def test_float64_keeps_its_precision(implementation, x64):
     inputs = make_inputs(dtype=np.float64)
     inputs = inputs._replace(ids=np.int64(inputs.ids), sources=np.int64(inputs.sources))

@@ -119,7 +119,8 @@ def test_values_and_gradients(form, backend):
     assert_same(program(form, **backend)(*graph()), expected(form))
 
 
-@pytest.mark.parametrize("form", ["mean", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["mean", "map"])
+@pytest.mark.slow
 def test_second_and_forward_derivatives(form):
     assert_same(program(form, derivatives)(*graph()), expected(form, derivatives))
 
@@ -273,6 +274,7 @@ def test_a_function_is_traced_anew_for_each_call():
 
 
 @pytest.mark.parametrize("form", ["sum", "map"])
+@pytest.mark.slow
 def test_export_for_any_number_of_edges(form):
     shapes = ("e", "e", {"x": None, "w": None, "r": "e"})
     types = jax.export.symbolic_args_specs(graph(), shapes)

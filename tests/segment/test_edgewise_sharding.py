@@ -24,13 +24,12 @@ from .test_edgewise import (
 )
 from .test_sharding import both_kinds, make_mesh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 BY_EDGES = (P("d"), P("d"), {"x": P(), "w": P(), "r": P("d")})
 
 
 @both_kinds
-@pytest.mark.parametrize("form", ["mean", pytest.param("map", marks=slow)])
+@pytest.mark.parametrize("form", ["mean", "map"])
 def test_each_device_loops_over_its_own_edges(kind, form):
     whole = graph(edges=4096)
     with jax.set_mesh(make_mesh(kind, (4,))):
@@ -42,7 +41,6 @@ def test_each_device_loops_over_its_own_edges(kind, form):
     assert max(sizes) <= 4 * NODES * WIDTH * 4
 
 
-@slow
 @both_kinds
 @pytest.mark.parametrize("form", ["sum", "map"])
 def test_sharded_nodes_at_second_order_with_no_mesh_set(kind, form):
@@ -54,9 +52,9 @@ def test_sharded_nodes_at_second_order_with_no_mesh_set(kind, form):
     assert_same(program(form, derivatives)(*placed), expected(form, derivatives))
 
 
-@pytest.mark.parametrize("plain", [False, pytest.param(True, marks=slow)], ids=["default", "plain"])
-@pytest.mark.parametrize("x", [P(), pytest.param(P("d"), marks=slow)], ids=["shared", "own nodes"])
-@pytest.mark.parametrize("shape", [(4,), pytest.param((4, 2), marks=slow)], ids=["whole", "partly"])
+@pytest.mark.parametrize("plain", [False, True], ids=["default", "plain"])
+@pytest.mark.parametrize("x", [P(), P("d")], ids=["shared", "own nodes"])
+@pytest.mark.parametrize("shape", [(4,), (4, 2)], ids=["whole", "partly"])
 def test_inside_shard_map(shape, x, plain):
     sources, targets, floats = graph()
     targets[:6] = -1 if not plain else targets[:6]  # the first device has no real edge
@@ -78,7 +76,6 @@ def test_inside_shard_map(shape, x, plain):
     assert_same(results, jax.jit(functools.partial(gradients, desired))(floats))
 
 
-@slow
 def test_a_function_that_closes_over_varying_and_shared_arrays():
     def total(scales, w, x):
         def on_device(scale, w, x):
@@ -105,7 +102,6 @@ def on_the_host(rows):
     return jax.pure_callback(lambda a: 2 * a, jax.ShapeDtypeStruct(rows.shape, rows.dtype), rows)
 
 
-@slow
 @pytest.mark.parametrize("doubled", [constrained, on_the_host])
 def test_a_function_that_needs_the_mesh_or_the_host(doubled):
     def sums(rows, index):

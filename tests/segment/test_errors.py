@@ -12,6 +12,8 @@ from jaxops import Segments
 from . import catalogue
 from .catalogue import DOTS, EVERY_OP, GATHERS, OF_IDS, OF_TABLE, POOLS, function_name, make_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X, IDS = np.ones((3, 2), np.float32), np.int32([0, 0, 1])
 THREE_SEGMENTS = np.int32([1, 1, 1])
 

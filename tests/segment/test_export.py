@@ -56,6 +56,7 @@ def test_every_op_and_gradient_runs_in_a_process_without_jaxops(tmp_path):
 
 
 @pytest.mark.parametrize("name, deterministic", [("gather_mean", False), ("sum", True)])
+@pytest.mark.slow
 def test_one_export_fits_any_rows_and_segments(name, deterministic):
     call = jax.jit(export_ops([name], "segments", deterministic=deterministic).call)
     for inputs in (make_inputs(rows=1, segments=1), make_inputs(rows=20_011, segments=50)):

@@ -103,6 +103,7 @@ def test_the_scatter_search_finds_those_of_jax_ops():
 @pytest.mark.parametrize(
     "names, rows, dtype", [(EVERY_OP, 24, jnp.bfloat16), (BASIC, 100_000, jnp.float16)]
 )
+@pytest.mark.slow
 def test_half_precision_never_reaches_a_scatter(names, rows, dtype):
     text = lower(catalogue.compiled(names), make_inputs(rows=rows, dtype=dtype), "cuda")
     assert not {dtype for _, dtype in SCATTER.findall(text)} & {"f16", "bf16"}
@@ -112,6 +113,7 @@ def test_half_precision_never_reaches_a_scatter(names, rows, dtype):
     "names, rows, platform",
     [(EVERY_OP, 24, "cuda"), (BASIC, 100_000, "cuda"), (BASIC, 20_011, "cpu")],
 )
+@pytest.mark.slow
 def test_deterministic_has_no_colliding_float_scatter(names, rows, platform):
     """The CPU lowers the same form, so that the tests below check what a GPU would run."""
     program = catalogue.compiled(names, deterministic=True, implementation="xla")

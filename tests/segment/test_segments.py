@@ -114,6 +114,7 @@ def test_a_mask_pools_each_batch_row(transform, implementation):
     np.testing.assert_array_equal(bags, [101, 0, 10])
 
 
+@pytest.mark.slow
 def test_every_op_takes_segments_through_jit(implementation):
     lengths = np.int32([3, 0, 7, 1, 2, 5, 2, 0])
     ids = np.r_[np.repeat(np.arange(SEGMENTS), lengths), [-1] * 4]

@@ -85,6 +85,7 @@ def test_ids_sorted_by_construction_need_no_sort(platform):
 
 
 @both_kinds
+@pytest.mark.slow
 def test_a_sharded_packed_batch_sends_nothing(kind):
     x, ids = np.float32(np.cos(np.arange(24))).reshape(4, 6), np.int32(PACKED[[0, 1, 2, 0]])
     with jax.set_mesh(make_mesh(kind, (4,))):

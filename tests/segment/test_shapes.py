@@ -26,6 +26,7 @@ WITH_AXIS = tuple(
     ],
     ids=["2-D ids in the middle", "slots in the middle", "last axis", "ids label every axis"],
 )
+@pytest.mark.slow
 def test_ids_label_axes_from_axis_on(names, before, ids_shape, after, axis, implementation):
     flat = make_inputs(width=int(np.prod(before + after)))
 

@@ -284,4 +284,6 @@ def test_a_second_process_finds_the_program_in_the_persistent_cache(python, tmp_
 def test_a_devices_part_keeps_no_source_location():
     for finish, kept in [(list, True), (without_annotations, False)]:
         lowered = jax.jit(lambda x, finish=finish: finish([jax.lax.cos(x)])).lower(1.0)
-        assert (__file__ in lowered.as_text(debug_info=True)) == kept
+        cosine, *_ = lowered.compiler_ir().body.operations[0].entry_block.operations
+        assert cosine.operation.name == "stablehlo.cosine"
+        assert (__file__ in str(cosine.location)) == kept

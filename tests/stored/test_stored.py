@@ -15,7 +15,10 @@ from tests.layers.flavours import both
 from tests.stored import cases
 
 # Orbax uses names that the newest JAX deprecates, from its import on.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
 # For each release, the layers that it did not have.
 RELEASES = {

@@ -22,6 +22,8 @@ from tests.vision.reference import (
 )
 from tests.vision.test_sharding import COLLECTIVES, make_mesh
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Each call's frames, a lone one having no T axis, and those among them whose resets it is given.
 CALLS = [
     (slice(0, 3), slice(0, 3)),

@@ -25,6 +25,8 @@ from tests.vision.reference import (
 )
 from tests.vision.test_sharding import COLLECTIVES, make_mesh
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 IDS = np.int32([[0, 0, 0, 1, 1, 2, -1, -1], [7, 7, -1, 7, 7, 0, 0, 7]] * 2)
 X, Y = normal((2, 4, 8, 8))
 OFFSETS = np.array([-1, -1, 1, 1])

@@ -14,6 +14,8 @@ from tests.vision import reference
 from tests.vision.catalogue import OPS, SHAPE, every_op
 from tests.vision.reference import assert_same_bits, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RUN_SAVED = """
 import pathlib, sys, jax, numpy as np
 folder = pathlib.Path(sys.argv[1])

@@ -11,6 +11,8 @@ from jaxops import init_shift_cache, temporal_shift, temporal_shift_step
 from tests.vision import reference
 from tests.vision.reference import assert_same_bits, normal, random_bits
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @functools.partial(jax.jit, static_argnums=(1, 3, 4))
 def stream(clip, data_format, resets=None, ratio=0.25, convention="paddle"):

@@ -12,6 +12,8 @@ import jaxops
 from tests.vision.catalogue import MOVES, SHAPE, every_move, every_op, one_of_each
 from tests.vision.reference import assert_same_bits, normal, random_bits
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X, Y = normal((2, *SHAPE))
 
 
