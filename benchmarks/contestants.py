@@ -98,12 +98,13 @@ class Problem:
         return Contestant(name, role, build, "jax2onnx")
 
     def ours(
-        self, function: Function, *constants: jax.Array, xla: bool = False
+        self, function: Function, *constants: jax.Array, xla: bool = False, sorted_into: int = 0
     ) -> list[Contestant]:
         """Returns jaxops by default, and again with the option worth showing on this device.
 
         `function` passes its keywords on to the op. `xla` asks for the portable path on CPU.
-        Where the CUDA kernels are the default, that path is always shown.
+        Where the CUDA kernels are the default, that path is always shown. There `sorted_into`, the
+        number of segments of the sorted ids that end `constants`, adds a call on their `Segments`.
         """
         entries = [self.in_jax("jaxops", function, *constants, role="ours")]
         if xla or not on_cpu():
@@ -115,6 +116,10 @@ class Problem:
         if not on_cpu() and CUDA.is_default():
             on_xla = functools.partial(function, implementation="xla")
             entries.append(self.in_jax("jaxops xla", on_xla, *constants, role="variant"))
+        if sorted_into and CUDA.is_default():
+            known: Any = jaxops.Segments(constants[-1], sorted_into, in_order=True)
+            name = "jaxops on Segments"
+            entries.append(self.in_jax(name, function, *constants[:-1], known, role="variant"))
         return entries
 
 

@@ -12,13 +12,13 @@ import numpy as np
 from benchmarks.contestants import Problem
 from benchmarks.machine import on_cpu
 
-_GPU_BYTES = 128e6  # Well beyond a GPU's cache.
+_GPU_BYTES = 1e9  # An H100 reads 128 MB in about the time that a call takes to dispatch.
 
 Lengths = Literal["uniform", "power law", "one giant", "mostly empty"]
 
 
 def enlarged(scale: float, input_bytes: int) -> float:
-    """Returns `scale`, times whatever takes an input of that size out of a GPU's cache."""
+    """Returns `scale`, times whatever makes an input of that size large enough for a GPU."""
     return scale if on_cpu() else scale * math.ceil(_GPU_BYTES / input_bytes)
 
 
@@ -65,8 +65,8 @@ class Rows:
         return self.times(enlarged(scale, itemsize * self.rows * self.features))
 
     def sized_as_graph(self, scale: float, itemsize: int = 4) -> "Rows":
-        """Scales a workload whose input is `nodes`."""
-        return self.times(enlarged(scale, itemsize * self.segments * self.features))
+        """Scales a workload whose input is `nodes`, each of which at least 8 edges read."""
+        return self.times(enlarged(scale, 8 * itemsize * self.segments * self.features))
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:

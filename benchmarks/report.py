@@ -42,13 +42,17 @@ def write(root: Path = ROOT) -> list[str]:
 
 
 def _section(name: str, run: Run) -> list[str]:
+    save = "" if run.checks else f" --save benchmarks/results/{name}.json"
     parts = [
         f"## {SECTIONS[name]}",
         tables.setting(run),
-        f"```sh\n{run.command} --save benchmarks/results/{name}.json\n```",
+        f"```sh\n{run.command}{save}\n```",
         tables.summary(run),
         tables.failures(run),
     ]
+    if run.checks:
+        rows = (f"| {piece} | {outcome} |" for piece, outcome in run.checks.items())
+        parts.append(_folded("Checks", "\n".join(["| piece | outcome |", "| --- | --- |", *rows])))
     return parts + [
         _folded(f"{tables.TITLES[suite]}: times in ms", tables.times(results))
         for suite, results in run.by_suite().items()

@@ -60,6 +60,7 @@ class Run:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     results: list[Result] = dataclasses.field(default_factory=list)
+    checks: dict[str, str] | None = None  # how each piece of `python -m tests.cuda.card` ended
 
     def by_suite(self) -> dict[str, list[Result]]:
         suites: dict[str, list[Result]] = {}
@@ -72,7 +73,9 @@ class Run:
         fields = dataclasses.asdict(self, dict_factory=_without_none)
         cells = ",\n".join(json.dumps(r, separators=(",", ":")) for r in fields.pop("results"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f'{json.dumps(fields)[:-1]}, "results": [\n{cells}\n]}}\n')
+        draft = path.with_suffix(".draft")  # so that a run that is killed leaves a whole file
+        draft.write_text(f'{json.dumps(fields)[:-1]}, "results": [\n{cells}\n]}}\n')
+        draft.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> "Run":

@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="compare each working back end with XLA, time both, and exit 1 on a difference",
+        help="compare each working back end with XLA and time both; exit 1 on a difference, or if "
+        "JAXOPS_CUDA=1 and the CUDA kernels cannot run",
     )
     parser.add_argument("--rows", type=int, default=200_000, help="of each call that --check makes")
     args = parser.parse_args(argv)
@@ -52,8 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not working:
         print("\nOnly XLA works here, so there is nothing to compare.")
     agreements = [_check(name, args.rows) for name in working]
-    _, failed_its_trial = trial.verdict()
-    return int(failed_its_trial or not all(agreements))
+    reason, failed_its_trial = trial.verdict()
+    if is_missed := bool(reason) and CUDA.is_default():
+        print(f"\nJAXOPS_CUDA=1 asks for the CUDA kernels, which cannot run: {reason}.")
+    return int(is_missed or failed_its_trial or not all(agreements))
 
 
 def _version(name: str) -> str:
@@ -83,23 +87,28 @@ def _check(platform: str, rows: int) -> bool:
     x = rng.standard_normal((rows, _FEATURES), np.float32)
     ids = rng.integers(-1, segments + 1, rows, np.int32)
 
-    def gather(x: jax.Array, ids: jax.Array, size: int, implementation: str) -> jax.Array:
+    def gather(x: jax.Array, ids: jaxops.Segments, implementation: str) -> jax.Array:
         return jaxops.gather_reduce(
-            x, ids[::-1], ids, size, weights=x[:, 0], implementation=implementation
+            x, ids.ids[::-1], ids, weights=x[:, 0], implementation=implementation
         )
 
     ops: dict[str, Callable[..., jax.Array]] = {
         "segment_sum": jaxops.segment_sum,
         "segment_mean": jaxops.segment_mean,
         "segment_max": jaxops.segment_max,
+        "segment_var": jaxops.segment_var,
         "segment_softmax": jaxops.segment_softmax,
         "gather_reduce": gather,
+    }
+    groupings = {
+        "sorted": jaxops.Segments.from_unsorted(ids, segments)[0],
+        "unsorted": jaxops.Segments.from_ids(ids, segments),
     }
     print(f"\n{platform} kernels against XLA: {rows} x {_FEATURES} float32, value and gradient")
     all_agree = True
     for name, op in ops.items():
-        programs = [_with_gradient(op, segments, choice) for choice in ("native", "xla")]
-        for order, index in (("sorted", np.sort(ids)), ("unsorted", ids)):
+        programs = [_with_gradient(op, choice) for choice in ("native", "xla")]
+        for order, index in groupings.items():
             arrays = jax.device_put((x, index), device)
             (ours, our_ms), (theirs, their_ms) = (_timed(program, arrays) for program in programs)
             agrees = all(map(_agree, ours, theirs))
@@ -109,21 +118,21 @@ def _check(platform: str, rows: int) -> bool:
     return all_agree
 
 
-_Program = Callable[[jax.Array, jax.Array], Sequence[jax.Array]]
+_Program = Callable[[jax.Array, jaxops.Segments], Sequence[jax.Array]]
 
 
-def _with_gradient(op: Callable[..., jax.Array], segments: int, implementation: str) -> _Program:
+def _with_gradient(op: Callable[..., jax.Array], implementation: str) -> _Program:
     op = functools.partial(op, implementation=implementation)
 
     @jax.jit
-    def program(x: jax.Array, ids: jax.Array) -> Sequence[jax.Array]:
-        out, pullback = jax.vjp(lambda x: op(x, ids, segments), x)
+    def program(x: jax.Array, ids: jaxops.Segments) -> Sequence[jax.Array]:
+        out, pullback = jax.vjp(lambda x: op(x, ids), x)
         return out, *pullback(x[: len(out)])
 
     return program
 
 
-def _timed(program: _Program, arrays: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], float]:
+def _timed(program: _Program, arrays: Sequence[Any]) -> tuple[Sequence[jax.Array], float]:
     """The results, and the median milliseconds of the calls after the first."""
     results, times = jax.block_until_ready(program(*arrays)), []
     for _ in range(_REPEATS):

@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops._backends.cuda import library
 from tests.compilers import compiling
 from tests.cuda import emulator
 
@@ -55,16 +56,35 @@ def native():
         pytest.skip("needs the native kernels, and the CPU as the default device")
 
 
+def is_cuda_round(test):
+    options = getattr(getattr(test, "callspec", None), "params", {})
+    names_cuda = any(options.get(name) == "cuda" for name in ("implementation", "backend", "ctx"))
+    return names_cuda and test.get_closest_marker("emulated")
+
+
 @pytest.fixture(autouse=True)
 def _on_cuda(request):
     """The CUDA round of a shared test, in which XLA takes the kernels that CUDA refuses."""
-    options = getattr(getattr(request.node, "callspec", None), "params", {})
-    is_cuda = any(options.get(name) == "cuda" for name in ("implementation", "backend", "ctx"))
-    is_cuda = is_cuda and request.node.get_closest_marker("emulated")
-    if is_cuda and not emulator.on_card():
-        request.getfixturevalue("quick_compiles")  # XLA's code for a CPU is not on trial here
-    with emulator.cuda_where_it_can() if is_cuda else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if is_cuda_round(request.node):
+            stack.enter_context(emulator.cuda_where_it_can())
+            # A GPU would multiply matrices in TF32, and XLA's code for a CPU is not on trial here.
+            on_card = emulator.on_card()
+            stack.enter_context(
+                jax.default_matmul_precision("highest") if on_card else unoptimised()
+            )
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A CUDA round in which no kernel was launched is skipped, so that it does not count as one."""
+    if not is_cuda_round(item):
+        return (yield)
+    before = library.launch_count()
+    yield
+    if library.launch_count() == before:
+        pytest.skip("XLA ran all of it")
 
 
 @pytest.fixture(scope="session", params=["xla", "native", CUDA])

@@ -43,7 +43,7 @@ def _contestants(graph: Rows, reduce: str, backward: bool) -> list[Contestant]:
     edges = (graph.sources, graph.ids)
     matrix = functools.partial(adjacency, graph)
     entries = [
-        *problem.ours(gather_reduce(graph, reduce), *edges, xla=True),
+        *problem.ours(gather_reduce(graph, reduce), *edges, xla=True, sorted_into=graph.segments),
         problem.in_jax("jax.ops", lambda x, src, ids: jax_ops(graph, reduce)(x[src], ids), *edges),
         problem.in_torch(
             "torch embedding_bag", embedding_bag(reduce), graph.sources, graph.offsets

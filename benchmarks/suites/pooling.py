@@ -112,7 +112,7 @@ def _sorted(rows: Rows, reduce: str, backward: bool, xla: bool = False) -> list[
         return torch.arange(rows.rows, dtype=offsets.dtype, device=offsets.device)
 
     return [
-        *problem.ours(pool(rows, reduce), rows.ids, xla=xla),
+        *problem.ours(pool(rows, reduce), rows.ids, xla=xla, sorted_into=rows.segments),
         *_any_order(problem, rows, reduce),
         problem.in_torch(
             "torch segment_reduce",

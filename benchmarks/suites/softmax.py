@@ -43,7 +43,7 @@ def problem_of(rows: Rows) -> Problem:
 def _contestants(rows: Rows) -> list[Contestant]:
     problem = problem_of(rows)
     entries = [
-        *problem.ours(softmax(rows), rows.ids),
+        *problem.ours(softmax(rows), rows.ids, sorted_into=rows.segments),
         problem.in_jax(
             "jraph",
             lambda x, ids: jraph.segment_softmax(x, ids, rows.segments, indices_are_sorted=True),

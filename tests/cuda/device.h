@@ -27,9 +27,22 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline void __syncthreads(int line = __builtin_LINE()) { emulator_barrier(line); }
 
+inline void __threadfence() {}  // blocks run one at a time
+inline float fabsf(float value) { return __builtin_fabsf(value); }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+extern "C" float expf(float) noexcept;
+
 template <class T> T shuffle(unsigned mask, T own, unsigned from, int line) {
   const unsigned* all = emulator_exchange(mask, __builtin_bit_cast(unsigned, own), line);
   return from < 32 ? __builtin_bit_cast(T, all[from]) : own;
+}
+inline double shuffle(unsigned mask, double own, unsigned from, int line) {
+  struct Words {
+    unsigned low, high;
+  } words = __builtin_bit_cast(Words, own);
+  words = {shuffle(mask, words.low, from, line), shuffle(mask, words.high, from, line)};
+  return __builtin_bit_cast(double, words);
 }
 template <class T> T __shfl_sync(unsigned mask, T own, int lane, int line = __builtin_LINE()) {
   return shuffle(mask, own, lane & 31, line);
@@ -55,5 +68,5 @@ inline void atomicAdd(float4* to, float4 value) {
   atomicAdd(&to->z, value.z), atomicAdd(&to->w, value.w);
 }
 inline void atomicAdd(double* to, double value) { *to += value; }
-inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline void atomicMax(unsigned* to, unsigned value) { *to = *to < value ? value : *to; }

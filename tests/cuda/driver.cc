@@ -22,7 +22,6 @@ struct Index {
 extern "C" {
 Index threadIdx, blockIdx;
 unsigned emulator_order;  // of blocks, warps and lanes: 0 forwards, 1 backwards, else a seed
-long emulator_launches;
 int emulator_version = 13000;
 void switch_stacks(void** save, void* load);
 }
@@ -194,7 +193,6 @@ int cuLaunchKernel(void* kernel, unsigned blocks, unsigned blocks_y, unsigned bl
 
   const std::lock_guard guard(one_at_a_time);
   if (current || !loaded.count({kernel, context_of(stream)})) return kInvalidContext;
-  ++emulator_launches;
   body = reinterpret_cast<void (*)(const void*)>(kernel), parameter = parameters[0];
   fault = nullptr, blockIdx.x = 0;
   const unsigned mode = _mm_getcsr();

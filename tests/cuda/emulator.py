@@ -16,7 +16,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxops._backends.cuda import CUDA, choice, library, nvrtc, toolchain, trial
+from jaxops._backends.cuda import CUDA, choice, library, nvrtc, toolchain, trial, tuning
 from jaxops._backends.cuda.errors import Unusable
 from jaxops._dispatch import Context, registry
 
@@ -86,10 +86,6 @@ def driver():
     return stand_in
 
 
-def launches():
-    return ctypes.c_long.in_dll(driver(), "emulator_launches").value
-
-
 def in_order(order, function, *arguments):
     """Calls with threads running forwards (0), backwards (1), or shuffled by a seed."""
     if on_card():  # which picks an order of its own each time
@@ -141,7 +137,12 @@ def emulating(machine=None):
             return lowered(ctx, module, platform)
         return lowered(ctx, module, "cuda").replace(platforms=("cuda",))
 
-    with mock.patch.object(Context, "lowered", lowered_as_cuda), (machine or _usual()).running():
+    with (
+        mock.patch.object(Context, "lowered", lowered_as_cuda),
+        # Only small calls are quick enough to emulate.
+        mock.patch.object(tuning, "TILES", tuning.TILES._replace(small_call=0)),
+        (machine or _usual()).running(),
+    ):
         yield
 
 

@@ -23,8 +23,9 @@ constexpr bool kApart = false;
 #endif
 
 size_t bytes(const XLA_FFI_Buffer& buffer) {
-  size_t size =
-      buffer.dtype == XLA_FFI_DataType_F16 || buffer.dtype == XLA_FFI_DataType_BF16 ? 2 : 4;
+  const bool is_half =
+      buffer.dtype == XLA_FFI_DataType_F16 || buffer.dtype == XLA_FFI_DataType_BF16;
+  size_t size = is_half ? 2 : buffer.dtype == XLA_FFI_DataType_F64 ? 8 : 4;
   for (int axis = 0; axis < buffer.rank; ++axis) size *= buffer.dims[axis];
   return size;
 }

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._backends.cuda import library, nvrtc, toolchain, trial
+from jaxops._backends.cuda import library, nvrtc, toolchain, trial, tuning
 from jaxops._dispatch import Context, registry
 from jaxops._kernels import Grouping, Softmax, total
 from tests.segment import catalogue
@@ -30,9 +30,9 @@ def uses_kernels(name="sum", inputs=INPUTS, **options):
     """Runs the op and its gradient as a new program, and checks them."""
     program = jax.jit(lambda inputs: catalogue.evaluate((name,), inputs, **options))
     program = program.lower(inputs).compile()
-    before = emulator.launches()
+    before = library.launch_count()
     catalogue.assert_results(program(inputs), catalogue.expected((name,), inputs))
-    return emulator.launches() > before
+    return library.launch_count() > before
 
 
 @pytest.mark.parametrize("setting", ["", "0", "1"])
@@ -43,6 +43,15 @@ def test_the_switches(setting, monkeypatch):
         assert uses_kernels() == (setting == "1")
         assert bool(machine.compiler.sources) == (setting == "1")
         assert uses_kernels(implementation="native")
+
+
+def test_a_small_call_stays_with_xla_and_compiles_nothing(monkeypatch):
+    monkeypatch.setenv("JAXOPS_CUDA", "1")
+    limit = tuning.Tiles(small_call=INPUTS.x.size)
+    with emulator.emulating(machine := Machine()), mock.patch.object(tuning, "TILES", limit):
+        assert not uses_kernels() and not machine.compiler.sources
+        assert uses_kernels(implementation="native")
+        assert uses_kernels(inputs=make_inputs(width=8))
 
 
 def test_a_setting_that_means_nothing(monkeypatch):
@@ -112,27 +121,27 @@ def test_an_export_holds_no_kernel(monkeypatch):
             export(implementation="native")
 
 
-def test_a_partitioned_program_goes_to_xla(monkeypatch):
+def test_each_device_of_a_mesh_runs_the_kernels(monkeypatch):
     monkeypatch.setenv("JAXOPS_CUDA", "1")
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
     inputs = INPUTS._replace(x=jax.device_put(INPUTS.x, sharding))
     with emulator.emulating():
-        assert not uses_kernels(inputs=inputs)
+        assert uses_kernels(inputs=inputs)
 
 
 def test_each_variant_is_compiled_once_whatever_the_sizes():
     with emulator.emulating(machine := Machine()):
         for rows, width in [(24, 4), (900, 64), (300, 200)]:
             assert uses_kernels(inputs=make_inputs(rows=rows, width=width), implementation="native")
-    assert len(machine.compiler.sources) == 1
+    assert len(machine.compiler.sources) == 2  # reduce.cuh and join.cuh
 
 
 def test_the_trial_runs_once_on_each_device():
     def launches_of_trials(devices):
-        before = emulator.launches()
+        before = library.launch_count()
         with emulator.emulating(Machine(devices=devices)):
             assert trial.unavailable_reason() is trial.unavailable_reason() is None
-        return emulator.launches() - before
+        return library.launch_count() - before
 
     assert launches_of_trials(3) == 3 * launches_of_trials(1) > 0
 
@@ -198,9 +207,12 @@ def test_a_card_too_new_for_the_compiler(monkeypatch):
         expect_xla_and_one_reason("cannot compile for this card, an sm_150", monkeypatch)
 
 
-def test_a_later_card_of_a_known_generation():
-    with emulator.emulating(Machine(architecture=92)):
-        assert toolchain.compiler()[1] == 90
+@pytest.mark.parametrize("card, chosen", [(92, 90), (101, 101), (103, 100)])
+def test_a_later_card_of_a_known_generation(card, chosen):
+    compiler = Compiler()
+    compiler.architectures = (90, 100, 101, 120)  # those of NVRTC 12.8
+    with emulator.emulating(Machine(compiler, card)):
+        assert toolchain.compiler()[1] == chosen
 
 
 def test_cards_of_two_kinds(monkeypatch):
@@ -227,5 +239,5 @@ def test_an_image_that_the_driver_rejects(monkeypatch):
 
 
 def test_a_wrong_result_in_the_trial(monkeypatch):
-    with emulator.emulating(Machine(replacing("a.at[k] + b.at[k]", "a.at[k] - b.at[k]"))):
+    with emulator.emulating(Machine(replacing("own + other", "own - other"))):
         expect_xla_and_one_reason("differs from XLA's", monkeypatch)

@@ -53,8 +53,8 @@ def test_too_few_rows(capsys):
     "old, new, status, line",
     [
         ("", "", 0, r"gather_reduce +unsorted +same +native +[\d.]+ ms +xla +[\d.]+ ms"),
-        ("a.out[item] = sum", "a.out[item] = -sum", 1, "gather_reduce +sorted +DIFFERENT"),
-        ("a.at[k] + b.at[k]", "a.at[k] - b.at[k]", 1, "not available: .* differs from XLA's"),
+        ("? sums[i] : 0", "? -sums[i] : 0", 1, "gather_reduce +sorted +DIFFERENT"),
+        ("own + other", "own - other", 1, "not available: .* differs from XLA's"),
     ],
     ids=["sound", "a wrong gradient", "a wrong trial"],
 )
@@ -64,3 +64,8 @@ def test_check(old, new, status, line, capsys):
     with emulator.emulating(machine), mock.patch.object(command, "BACKENDS", backends):
         assert command.main(["--check", "--rows=300"]) == status
     assert re.search(line, capsys.readouterr().out)
+
+
+def test_check_fails_where_the_kernels_are_asked_for_and_cannot_run(python):
+    with pytest.raises(AssertionError, match="JAXOPS_CUDA=1 asks for the CUDA kernels, which can"):
+        python("-m", "jaxops", "--check", "--rows=10", JAXOPS_CUDA="1", JAX_PLATFORMS="cpu")

@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import functools
+import importlib.util
 import itertools
 import os
+import pathlib
 import re
+import subprocess
 from unittest import mock
 
 import jax
@@ -13,10 +16,20 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._backends.cuda import CUDA, library, nvrtc, toolchain, trial
+from jaxops._backends.cuda import CUDA, grids, library, nvrtc, toolchain, trial
 from jaxops._backends.cuda.errors import Unusable
 from jaxops._dispatch import Context
-from jaxops._kernels import Count, Extremum, Fill, Grouping, total
+from jaxops._kernels import (
+    Count,
+    Extremum,
+    Fill,
+    Grouping,
+    Mean,
+    Softmax,
+    SoftmaxJacobian,
+    Variance,
+    total,
+)
 from tests.compilers import compiling
 
 pytestmark = pytest.mark.compilers
@@ -39,6 +52,10 @@ def kernel_calls(dtype, vector):
     forms = [(jnp.zeros((edges, *features), dtype), None, None), (table, ids, None)]
     for rank, kind in itertools.product((1, 2), (dtype, wide)):
         forms.append((table, ids, jnp.zeros((edges, *features[:rank]), kind)))
+    rows, groups = forms[0][0], Grouping(ids=ids, segments=size, order="sorted")
+    yield Variance(ids=ids, segments=size, x=rows)
+    yield Softmax.on(groups, x=rows.astype(wide))
+    yield SoftmaxJacobian.on(groups, x=rows.astype(wide), shares=rows.astype(wide))
     for x, sources, weights in forms:
         terms = total(Grouping(ids=ids, segments=size), x, sources, weights)
         exact = x.dtype if weights is None else wide
@@ -46,6 +63,16 @@ def kernel_calls(dtype, vector):
             op="max", segments=size, dtype=exact, fill=Fill.of(0, exact), **terms.operands()
         )
         yield Count.of(terms)
+        for order in ("unknown", "sorted"):
+            yield best.replace(order=order)
+            yield Mean.on(
+                terms.replace(order=order),
+                dtype=exact,
+                fill=best.fill,
+                x=x,
+                sources=sources,
+                weights=weights,
+            )
         yield from (best.replace(ties=ties, with_winners=True) for ties in ("split", "first"))
         masked = best.winning_terms(table.astype(exact))
         for k in (terms, masked, terms.replace(winner_edge=table.astype(np.int32))):
@@ -81,21 +108,34 @@ def covering(all_variants):
 
     def operands(v):
         names = tuple(name for name, _ in v.dtypes)
-        return v.file, v.term, v.combine, v.indirect, v.weight_per_column, names
+        return (
+            v.file,
+            v.term,
+            v.result == "absent",
+            v.counts,
+            v.indirect,
+            v.weight_per_column,
+            names,
+        )
 
     def load(v):
         return v.vector, sum(jnp.dtype(dtype).itemsize for _, dtype in v.dtypes)
 
     heaviest = {operands(v): v for v in sorted(all_variants, key=load)}
     plain = [v for v in all_variants if len(v.dtypes) == 1 and v.term == "product"]
+    capped = [v for v in all_variants if v.blocks > 1]
     dots = {(v.dtypes[0], v.vector): v for v in all_variants if v.file == "dot"}
-    return list(
-        dict.fromkeys([*heaviest.values(), *(v for v in plain if not v.indirect), *dots.values()])
-    )
+    direct = (v for v in plain if not (v.indirect or v.counts) and v.result == "absent")
+    return list(dict.fromkeys([*heaviest.values(), *direct, *capped, *dots.values()]))
+
+
+def compile_verbosely(compiler, architecture, variant):
+    """From 12.9, NVRTC keeps a cache where there is a driver, and a hit prints no log."""
+    return compiler.compile(variant.source(), architecture, "--ptxas-options=-v", "--no-cache")
 
 
 def flaws(compiler, architecture, variant):
-    compiled = compiler.compile(variant.source(), architecture, "--ptxas-options=-v")
+    compiled = compile_verbosely(compiler, architecture, variant)
     if "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" not in compiled.log:
         yield f"uses local memory: {compiled.log}"
     if "warning" in compiled.log:
@@ -107,7 +147,7 @@ def flaws(compiler, architecture, variant):
     needed = variant.rows * sum(variant.vector * sizes[name] // 16 for name in vectors)
     if variant.file == "reduce":
         needed += variant.rows // 4 * (3 if variant.indirect else 1)
-        if list(sizes) == ["x"] and not variant.indirect and variant.term != "carried":
+        if list(sizes) == ["x"] and not variant.indirect and variant.term in ("product", "key"):
             needed += (narrow := variant.vector * sizes["x"]) < 16 and variant.rows * narrow // 16
     if (count := len(WIDE_LOAD.findall(compiled.ptx))) < needed:
         yield f"has {count} loads of 16 bytes, not {needed}"
@@ -127,6 +167,28 @@ def test_variants_compile_with_no_spills_and_wide_loads(major, architecture):
         report = [f"{v} {flaw}" for v, own in zip(chosen, found, strict=True) for flaw in own]
     assert not report, "\n".join(report)
     print(f"{len(chosen)} of {len(every_variant())} variants")
+
+
+@pytest.mark.parametrize("major", nvrtc.MAJORS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_plain_sum_asks_for_all_its_rows_before_it_uses_an_id(dtype, major, tmp_path):
+    variant = grids.variant("reduce", {"x": jnp.zeros(0, dtype)}, 64, 64)
+    (cubin := tmp_path / "sum.cubin").write_bytes(
+        compile_verbosely(nvrtc.find(major), 90, variant).cubin
+    )
+    folders = map(pathlib.Path, importlib.util.find_spec("nvidia").submodule_search_locations)
+    nvdisasm = next(path for folder in folders for path in folder.glob("*/bin/nvdisasm"))
+    code = subprocess.check_output([nvdisasm, "-c", cubin], text=True)
+
+    # From the first wide load on, count the loads until an instruction names a loaded register.
+    pending, loads = set(), 0
+    for line in re.findall(r"\*/\s+(.*);", code):
+        named = {int(number) for number in re.findall(r"\bR(\d+)", line)}
+        if named & pending:
+            break
+        if load := re.match(r"LDG\.E\.128\S* R(\d+)", line):
+            pending, loads = pending | set(range(int(load[1]), int(load[1]) + 4)), loads + 1
+    assert loads == variant.rows + variant.rows // 4
 
 
 def test_a_failed_compile_gives_the_compilers_words():
@@ -191,3 +253,37 @@ def test_xla_takes_a_softmax_with_no_conditional(h100):
     cost = compiling.cost("H100", jax.grad(loss), *types)
     assert (cost.branches, cost.loops, cost.scattered) == (0, 0, [])
     assert not copies(types[0], cost.text)
+
+
+def cost_of(op, width, dtype, in_order):
+    """For a million rows in 100,000 segments."""
+
+    def program(x, ids):
+        return op(x, jaxops.Segments(ids, 10**5, in_order), implementation="native")
+
+    types = jax.ShapeDtypeStruct((10**6, width), dtype), jax.ShapeDtypeStruct((10**6,), np.int32)
+    return compiling.cost("H100", program, *types)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["sum", "mean", "max"])
+def test_the_launches_and_temporaries_of_pooling(name, dtype, h100):
+    op, values, for_hubs = getattr(jaxops, f"segment_{name}"), 64 * 10**5, 2 * (name != "max")
+    cost = cost_of(op, 64, dtype, in_order=False)
+    assert cost.kernels <= 4 + for_hubs and cost.temporaries <= 1.2 * 4 * values
+    cost = cost_of(op, 64, dtype, in_order=True)
+    assert cost.kernels <= 3 and cost.temporaries < values * np.dtype(dtype).itemsize / 5
+
+
+def test_the_launches_and_temporaries_of_a_sorted_softmax(h100):
+    def with_backward(x, segments, **options):
+        out, pullback = jax.vjp(lambda x: jaxops.segment_softmax(x, segments, **options), x)
+        return out, pullback(x)
+
+    cost = cost_of(with_backward, 8, np.float32, in_order=True)
+    assert cost.kernels <= 6 and cost.temporaries < 4 * 8 * 10**6 / 4
+
+
+def test_the_launches_and_temporaries_of_a_variance(h100):
+    cost = cost_of(jaxops.segment_var, 64, np.float32, in_order=False)
+    assert cost.kernels <= 10 and cost.temporaries < 5 * 4 * 64 * 10**5

@@ -35,16 +35,17 @@ def test_sorted_ids_with_padding_anywhere(rows, width):
     inputs, rng = make_inputs(rows=rows, segments=SEGMENTS, width=width), np.random.default_rng(0)
     ids = np.sort(SEGMENTS * rng.random(rows) ** 4).astype(np.int32)
     ids[rng.random(rows) < 0.3], ids[100 : rows // 3] = -1, SEGMENTS
-    names = ("sum", "mean", "softmax", "gather_sum")
+    names = ("sum", "mean", "var", "softmax", "gather_sum")
     program = jax.jit(lambda i: [catalogue.call(n, i, implementation="native") for n in names])
     assert is_repeatable(program, inputs._replace(ids=ids))
+    assert is_repeatable(program, inputs._replace(ids=jaxops.Segments(ids, SEGMENTS, True)))
 
 
 @sizes
 def test_deterministic_with_any_ids_even_under_a_false_hint(rows, width):
     inputs = make_inputs(rows=rows, segments=SEGMENTS, width=width)
     inputs.x[inputs.ids < 0] = np.nan
-    names = ("sum", "max", "softmax", "broadcast", "gather_mean", "gather_max")
+    names = ("sum", "max", "var", "softmax", "broadcast", "gather_mean", "gather_max")
     options = {"implementation": "native", "deterministic": True}
     catalogue.check(names, inputs, **options)
     assert is_repeatable(catalogue.compiled(names, **options), inputs)
@@ -104,10 +105,9 @@ def test_clipped_ids_are_sorted_anew():
     assert sorts(functools.partial(catalogue.call, "sum", mode="clip", **REPEATABLE), SORTED)
 
 
-def test_segments_that_a_caller_has_shuffled_give_right_and_accurate_sums():
+def test_segments_that_a_caller_has_shuffled_give_right_and_accurate_sums_from_their_ids():
     rows = 2**16
-    ids = jaxops.Segments.from_lengths([rows // 2] * 2)
-    order = np.arange(rows).reshape(2, -1).T.ravel()
-    shuffled = jax.tree.map(lambda array: array[order], ids)
+    ids = jaxops.Segments.from_lengths([rows // 2] * 2).ids
+    shuffled = jaxops.Segments.from_ids(ids[np.arange(rows).reshape(2, -1).T.ravel()], 2)
     sums = jaxops.segment_sum(np.full(rows, 0.1, np.float32), shuffled, **REPEATABLE)
     np.testing.assert_allclose(sums, [0.1 * rows / 2] * 2, rtol=1e-5)

@@ -12,7 +12,7 @@ from jaxops._backends.cuda import tuning
 from tests.segment import catalogue, reference
 from tests.segment.catalogue import make_inputs
 
-from . import emulator
+from . import emulator, seams
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("cuda", "quick_compiles")]
 
@@ -39,13 +39,17 @@ def on_a_grid(inputs):
     return jax.tree.map(lambda a: a if a.dtype == np.int32 else np.round(a).astype(a.dtype), inputs)
 
 
-def check_every_pattern(names, inputs, tolerance=1e-5, **options):
+def check_every_pattern(names, inputs, tolerance=1e-5, in_order=False, **options):
+    """`in_order` keeps the patterns that are sorted, and passes them as sorted by construction."""
     for order, ids in enumerate(id_patterns(len(inputs.ids))):
+        if in_order and (np.diff(ids[(ids >= 0) & (ids < SEGMENTS)]) < 0).any():
+            continue
         case = jax.tree.map(np.copy, inputs._replace(ids=ids))
         is_padding = (ids < 0) | (ids >= SEGMENTS)
         case.x[is_padding] = case.weights[is_padding] = np.nan
         program = catalogue.compiled(names, implementation="native", **options)
-        results = emulator.in_order(order, program, case)
+        given = case._replace(ids=jaxops.Segments(ids, SEGMENTS, in_order))
+        results = emulator.in_order(order, program, given)
         catalogue.assert_results(results, catalogue.expected(names, case, **options), tolerance)
 
 
@@ -64,6 +68,60 @@ def test_each_way_to_share_a_row_among_lanes(width, rows):
 def test_half_precision_is_read_as_it_lies(dtype, width, rows):
     inputs = on_a_grid(make_inputs(rows=rows, segments=SEGMENTS, width=width, dtype=dtype))
     check_every_pattern(("sum", "max", "gather_sum"), inputs, float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("width, rows", [(1, 8193), (8, 4099), (132, 2113)])
+def test_ids_that_are_sorted_by_construction(width, rows):
+    inputs = on_a_grid(make_inputs(rows=rows, segments=SEGMENTS, width=width))
+    names = ("sum", "mean", "min", "softmax", "var", "gather_mean", "gather_max")
+    check_every_pattern(names, inputs, in_order=True)
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_join_of_many_levels(in_order, monkeypatch):
+    """With one group to a tile, each level has half the tiles of the one below."""
+    monkeypatch.setattr(tuning, "TILES", tuning.Tiles(threads=32, wide_rows=4))
+    inputs = on_a_grid(make_inputs(rows=181, segments=SEGMENTS, width=132))
+    check_every_pattern(("mean", "softmax"), inputs, in_order=in_order)
+
+
+def pairs(dtype, op, firsts, seconds, in_order=True):
+    """Reduces each pair of values as a segment's column."""
+    x, ids = np.stack([firsts, seconds]).astype(dtype), np.zeros(2, np.int32)
+    segments = jaxops.Segments(ids, 1, in_order)
+    return np.asarray(getattr(jaxops, f"segment_{op}")(x, segments, implementation="native"))[0]
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_nan_of_either_sign_wins(dtype, in_order):
+    nans = np.copysign(np.float32(np.nan), np.float32([1, -1] * 4))
+    assert np.signbit(nans.astype(dtype)).sum() == 4
+    others = np.float32([1, -1, np.inf, np.inf, -np.inf, -np.inf, 0, -0.0])
+    for op in ("max", "min"):
+        assert np.isnan(np.float32(pairs(dtype, op, nans, others, in_order))).all()
+        assert np.isnan(np.float32(pairs(dtype, op, others, nans, in_order))).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_direct_store_rounds_to_even(dtype):
+    """The mean of neighbours is a tie, and sums with others fall between ties or overflow."""
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    for op, others in [("mean", np.roll(every, 1)), ("sum", np.roll(every, 1500))]:
+        with np.errstate(all="ignore"):
+            exact = (np.float32(every) + np.float32(others)) / np.float32(1 + (op == "mean"))
+            desired = np.float32(exact.astype(dtype))
+        np.testing.assert_array_equal(np.float32(pairs(dtype, op, every, others)), desired)
+
+
+def test_a_fused_softmax_of_values_that_are_not_finite():
+    inf, nan, top = np.inf, np.nan, np.finfo(np.float32).max
+    firsts, seconds = (
+        [-inf, -inf, inf, inf, top, nan, 0, -top],
+        [-inf, 0, 0, inf, -top, 0, nan, -top],
+    )
+    shares = pairs(np.float32, "softmax", firsts, seconds)
+    np.testing.assert_array_equal(shares, [0, 0, 1, 0.5, 1, nan, nan, 0.5])
 
 
 @pytest.mark.parametrize("ties", ["all", "split", "first"])
@@ -141,3 +199,8 @@ def test_a_table_of_more_than_2_to_the_31_elements():
     out, gradient = program(jax.device_put(jnp.from_dlpack(table), jax.devices()[0]), weights)
     np.testing.assert_array_equal(out, [np.arange(width), np.arange(width) + 7])
     np.testing.assert_array_equal(gradient, [5, 7, 5])
+
+
+@pytest.mark.skipif("not emulator.on_card()", reason="test_faults.py emulates these under ASan")
+def test_every_seam():
+    seams.main([])

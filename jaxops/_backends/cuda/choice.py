@@ -1,14 +1,16 @@
 """Which calls the CUDA kernels take, and whether the default may pick them."""
 
 import functools
+import math
 import os
 
 import jax
 import numpy as np
 
 from jaxops import _kernels as kernels
-from jaxops._backends import compositions, ffi
-from jaxops._backends.cuda import rules, trial
+from jaxops._arrays import MAX_ROWS
+from jaxops._backends import ffi
+from jaxops._backends.cuda import rules, trial, tuning
 from jaxops._backends.cuda.errors import Unusable
 from jaxops._dispatch import Backend, Context
 from jaxops._kernels import Count, EdgeContraction, Kernel, Reduction
@@ -24,6 +26,13 @@ def _is_default() -> bool:
 def _unsupported_reason(kernel: Kernel, ctx: Context) -> str | None:
     if reason := ffi.unsupported_reason(kernel, ctx) or unsupported_dtype_reason(kernel):
         return reason
+    shapes = [a.shape for a in kernel.operands().values()] + [r.shape for r in kernel.results()]
+    width = max(math.prod(shape[kernel.axis + 1 :]) for shape in shapes)
+    if width > MAX_ROWS:
+        return "a row has more than 2^31 - 1 features"
+    # This stands here, and not in `is_faster`, so that a small call compiles and tries nothing.
+    if ctx.implementation is None and kernel.ids.size * width <= tuning.TILES.small_call:
+        return "the call is small"
     reason = trial.unavailable_reason() or _compile(kernel, ctx)
     if reason and _is_default():
         trial.warn(reason)
@@ -61,7 +70,6 @@ _register = functools.partial(CUDA.register, unsupported_reason=_unsupported_rea
 _register(EdgeContraction)(rules.contraction)
 _register(Count)(rules.count)
 _register(kernels.Extremum)(rules.extremum)
-_register(kernels.Mean, kernels.Softmax, kernels.SoftmaxJacobian)(
-    compositions.rule(compositions.in_steps, CUDA)
-)
-_register(kernels.Variance)(compositions.rule(compositions.variance, CUDA))
+_register(kernels.Mean)(rules.mean)
+_register(kernels.Softmax, kernels.SoftmaxJacobian)(rules.softmax)
+_register(kernels.Variance)(rules.variance)

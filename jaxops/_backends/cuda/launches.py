@@ -1,159 +1,186 @@
-"""The kernels as functions of flat arrays: their variants, their grids and their scratch."""
+"""The kernels as functions of flat arrays. Names are the fields of `Arguments` in terms.cuh."""
 
-import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct as Type
 
-from jaxops._backends.cuda import library, toolchain, tuning
-from jaxops._backends.cuda.variants import TYPED, Combine, Term, Variant
+from jaxops._backends.cuda import grids, library, toolchain, tuning
+from jaxops._backends.cuda.errors import Unusable
+from jaxops._backends.cuda.grids import Arrays, Grid
+from jaxops._backends.cuda.variants import Term, Variant
 
-Arrays = dict[str, jax.Array]
-_LOAD = 16  # the most bytes that one instruction loads
 _HUB_STRIDE = 512  # kStride in hubs.cuh
-_SERIAL_EDGES = 4096  # float32 adds this many terms in turn to within 1.3e-4
+_SERIAL_EDGES = 4096  # float32 adds this many terms in turn with a relative error under 1.3e-4
 
 
-class Sizes(NamedTuple):
-    """Of the tables, with a batch laid end to end."""
+class Edges(NamedTuple):
+    """The operands of a call and the sizes of its tables, with a batch laid end to end."""
 
+    arrays: Arrays
     nodes: int
     segments: int
     width: int
+    onto_sources: bool = False
+    negated: bool = False  # whether keys are those of minus the product, for a min
+    is_sorted: bool = False  # whether the edges of each target are adjacent, padding aside
+
+    @property
+    def size(self) -> int:
+        return self.arrays["ids"].size
+
+    @property
+    def table_rows(self) -> int:
+        return self.nodes if self.onto_sources else self.segments
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.size, self.nodes, self.segments, self.width)
+
+    @property
+    def heads(self) -> int:
+        weights = self.arrays.get("weights", self.arrays.get("winner_weights"))
+        return 1 if weights is None else max(weights.shape[1], 1)
+
+    def grid(self, term: Term, result: str = "absent", counts: bool = False) -> Grid:
+        span = self.width // self.heads
+        variant = grids.variant("reduce", self.arrays, self.width, span, term, result, counts)
+        return Grid(variant, self.size, self.width)
+
+    def words(self) -> dict[str, int]:
+        names = ("nodes", "segments", "width", "onto_sources", "negated", "table_rows", "heads")
+        sizes = {name: getattr(self, name) for name in names}
+        return sizes | {"edges": self.size, "span": self.width // self.heads}
 
 
-def reduce(
-    arrays: Arrays,
-    sizes: Sizes,
-    term: Term,
-    combine: Combine,
-    *,
-    onto_sources: bool = False,
-    negated: bool = False,
-    may_have_hubs: bool = False,
-) -> jax.Array:
-    """Combines the edges' terms into a table, which holds 0 where none goes."""
-    tiles, edges, width = tuning.TILES, arrays["ids"].size, sizes.width
-    size = sizes.nodes if onto_sources else sizes.segments
-    dtype = np.dtype(np.float32 if term == "product" else np.uint32)
-    if 0 in (edges, *sizes):
-        return jnp.zeros((size, width), dtype)
-    copies = min(edges // (tiles.edges_per_entry * size), tiles.most_copies)
-    copies = 1 if copies < tiles.fewest_copies else copies
-    tables = {"out": jnp.zeros((copies, size, width), dtype)}
-    words = {**sizes._asdict(), "onto_sources": onto_sources, "negated": negated}
-    samples = edges // _HUB_STRIDE if may_have_hubs and edges > _SERIAL_EDGES else 0
-    hub_launch = functools.partial(_hubs, arrays, words | {"samples": samples})
-    if samples:
+def accumulate(edges: Edges, term: Term, counts: bool = False) -> list[jax.Array]:
+    """Combines the terms of edges in any order into a table of zeros, by atomic operations.
+
+    Returns a table for each part of the total, and then with `counts` each row's number of edges.
+    """
+    size, width, tiles = edges.table_rows, edges.width, tuning.TILES
+    grid = edges._replace(width=width or 1).grid(term, counts=counts)
+    variant, dtype = grid.variant, np.dtype(grid.variant.total)
+    copies = min(edges.size // (tiles.edges_per_entry * max(size, 1)), tiles.most_copies)
+    copies = 1 if copies < tiles.fewest_copies or edges.is_sorted else copies
+    tables = {"out": jnp.zeros((copies, size, variant.parts, width), dtype)}
+    tables |= {"counts": jnp.zeros((copies, size), np.uint32)} if counts else {}
+    words = edges.words() | {"copies": copies}
+
+    # Integers combine to the same bits in any order, so their tiles carry nothing over.
+    joins = dtype != np.uint32 and grid.tiles > 1
+    if edges.is_empty:
+        pass
+    elif term == "product" and not edges.is_sorted and edges.size > _SERIAL_EDGES:
+        words["samples"] = samples = edges.size // _HUB_STRIDE
         tables["hubs"] = jnp.zeros(2 * samples * width + copies * size, np.uint32)
-        tables = hub_launch(tables, settles=False)
+        tables = _hubs(edges, variant, tables, words, finishes=False)
+        tables = _reduce(edges, grid, tables, {}, words, joins)
+        tables = _hubs(edges, variant, tables, words, finishes=True)
+    else:
+        tables = _reduce(edges, grid, tables, {}, words, joins)
 
-    while True:
-        results = _level(arrays | tables, term, combine, words | {"samples": samples})
-        tables = {name: results[name] for name in tables}
-        if "carry" not in results:
-            break
-        arrays = {"ids": results["carry_ids"], "x": results["carry"]}
-        term = "product" if term == "product" else "carried"
-        words = Sizes(arrays["ids"].size, size, width)._asdict()
-    out = (hub_launch(tables, settles=True) if samples else tables)["out"]
-    if copies == 1:
-        return out.reshape(size, width)
-    return out.sum(0, dtype) if combine == "sum" else out.max(0)
+    out = tables["out"].max(0) if term in ("key", "number") else tables["out"].sum(0, dtype)
+    parts = [out[:, part] for part in range(variant.parts)]
+    if dtype == np.uint32:  # undoes `combine_transposed` in runs.cuh
+        shape = size, variant.vector, width // variant.vector
+        parts = [part.reshape(shape).swapaxes(1, 2).reshape(size, width) for part in parts]
+    return [*parts, tables["counts"].sum(0, np.uint32)] if counts else parts
 
 
-def dot(arrays: Arrays, sizes: Sizes, heads: int) -> jax.Array:
+def store(edges: Edges, term: Term, dtype: np.dtype, fill: np.ndarray, mean: bool) -> Arrays:
+    """For sorted edges: stores each finished row of `result` once, and `fill` in the empty ones.
+
+    `counts` is right only with `mean`.
+    """
+    grid = edges.grid(term, dtype.name, mean)
+    counts = {"counts": jnp.zeros(edges.table_rows, np.uint32)}
+    result = {"result": Type((edges.table_rows, edges.width), dtype)}
+    words = edges.words() | {"fill": int(fill.view(np.uint32))}
+    return _reduce(edges, grid, counts, result, words, joins=True, fills=True)
+
+
+def softmax(edges: Edges, term: Term) -> jax.Array:
+    """For sorted edges: the softmax of `x` or, given `shares`, its Jacobian times `x`."""
+    grid, words = edges.grid(term, "float32"), edges.words()
+    types = {
+        "out": Type((edges.segments, grid.variant.parts, edges.width), np.float32),
+        "result": Type((edges.size, edges.width), np.float32),
+    }
+    written = _reduce(edges, grid, {}, types, words, joins=grid.tiles > 1)
+    if grid.tiles == 1:
+        return written["result"]
+    words |= _layout(grid) | {"finishes": True}
+    updated = _types({"result": written["result"]})
+    blocks = grid.tiles * grid.strips
+    return _launch(grid.variant, blocks, edges.arrays | written, updated, words)["result"]
+
+
+def dot(edges: Edges, heads: int) -> jax.Array:
     """The sum of each edge's terms within each head, and 0 for padding."""
-    edges, width = arrays["ids"].size, sizes.width
-    if 0 in (edges, *sizes):
-        return jnp.zeros((edges, heads), np.float32)
-    threads, vector = tuning.TILES.threads, _vector(arrays, width // heads)
-    bits = _log2_lanes(width // heads // vector)
-    image = toolchain.image(Variant("dot", _dtypes(arrays), threads, vector))
-    results = {"out": jax.ShapeDtypeStruct((edges, heads), np.float32)}
-    words = {**sizes._asdict(), "edges": edges, "heads": heads, "log2_lanes": bits}
-    blocks = -(-(edges * heads << bits) // threads)
-    return library.launch(image, blocks, threads, arrays, results, words)["out"]
+    if edges.is_empty:
+        return jnp.zeros((edges.size, heads), np.float32)
+    span = edges.width // heads
+    variant = grids.variant("dot", edges.arrays, edges.width, span)
+    bits, groups = grids.log2_lanes(span // variant.vector), -(-edges.size // variant.rows) * heads
+    if groups >= 2**31:
+        raise Unusable(f"{edges.size} edges with {heads} heads are too many for one launch")
+    words = edges.words() | {"heads": heads, "span": span, "log2_lanes": bits}
+    out = {"out": Type((edges.size, heads), np.float32)}
+    return _launch(variant, -(-(groups << bits) // variant.threads), edges.arrays, out, words)[
+        "out"
+    ]
 
 
-def _level(arrays: Arrays, term: Term, combine: Combine, words: dict[str, int]) -> Arrays:
-    """One launch of the reduction. With several tiles it leaves a carry of two rows for each."""
-    tiles, edges, out = tuning.TILES, arrays["ids"].size, arrays["out"]
-    copies, _, width = out.shape
-    variant = _variant(arrays, width, term, combine)
-    bits = _log2_lanes(width // variant.vector)
-    strips = -(-width // (variant.vector << bits))
-    count = -(-edges // (tiles.threads * variant.rows >> bits))
-    results = _types({name: arrays[name] for name in ("out", "hubs") if name in arrays})
-    if count > 1:
-        results["carry_ids"] = jax.ShapeDtypeStruct((2 * count,), np.int32)
-        results["carry"] = jax.ShapeDtypeStruct((2 * count, width), out.dtype)
-    words = {**words, "edges": edges, "heads": _heads(arrays)}
-    words |= {"log2_lanes": bits, "strips": strips, "copies": copies}
+def _reduce(
+    edges: Edges,
+    grid: Grid,
+    tables: Arrays,
+    fresh: dict[str, Type],
+    words: dict[str, int],
+    joins: bool,
+    fills: bool = False,
+) -> Arrays:
+    """Launches reduce.cuh and, with `joins`, join.cuh. They update `tables` and write `fresh`."""
+    types, words = _types(tables) | fresh | (grid.scratch() if joins else {}), words | _layout(grid)
+    written = _launch(grid.variant, grid.tiles * grid.strips, edges.arrays | tables, types, words)
+    if not joins:
+        return written
+    join = grid.joined()
+    tiles = join.tiles + (join._replace(edges=edges.table_rows).tiles if fills else 0)
+    return _launch(join.variant, tiles * grid.strips, written, types, words)
+
+
+def _hubs(
+    edges: Edges, reduction: Variant, tables: Arrays, words: dict[str, int], finishes: bool
+) -> Arrays:
+    """One of the two launches of hubs.cuh. The first zeroes the tables, in place of XLA."""
+    tables = {name: tables[name] for name in ("out", "counts", "hubs") if name in tables}
+    indices = {name: edges.arrays[name] for name in ("ids", "sources") if name in edges.arrays}
+    variant = Variant("hubs", (), reduction.threads, 1, reduction.rows)
+    if finishes:
+        items, operands = words["samples"] * edges.width, tables
+    else:
+        rows, operands = words["copies"] * edges.table_rows, {"hubs": tables["hubs"]}
+        items = max(tables["out"].size // 4, rows, words["samples"])
+    blocks = items // variant.threads + 1
+    words = words | {"finishes": finishes}
+    return _launch(variant, blocks, indices | operands, _types(tables), words)
+
+
+def _layout(grid: Grid) -> dict[str, int]:
+    sizes = {name: getattr(grid, name) for name in ("log2_lanes", "strips", "tiles")}
+    return sizes | {"carry_rows": grid.carry_rows()}
+
+
+def _launch(
+    variant: Variant, blocks: int, operands: Arrays, results: dict[str, Type], words: dict[str, int]
+) -> Arrays:
     image = toolchain.image(variant)
-    return library.launch(image, count * strips, tiles.threads, arrays, results, words)
+    return library.launch(image, blocks, variant.threads, operands, results, words)
 
 
-def _hubs(arrays: Arrays, words: dict[str, int], tables: Arrays, settles: bool) -> Arrays:
-    """One of the two launches of hubs.cuh. The first also zeroes `out`, which saves XLA's."""
-    (copies, _, width), threads = tables["out"].shape, tuning.TILES.threads
-    indices = {name: arrays[name] for name in ("ids", "sources") if name in arrays}
-    words = words | {"edges": arrays["ids"].size, "copies": copies, "settles": settles}
-    rows = _variant(arrays, width, "product", "sum").rows
-    image = toolchain.image(Variant("hubs", (), threads, 1, rows=rows))
-    items = words["samples"] * width if settles else max(tables["out"].size // 4, words["samples"])
-    operands = indices | (tables if settles else {"hubs": tables["hubs"]})
-    return library.launch(image, items // threads + 1, threads, operands, _types(tables), words)
-
-
-def _variant(arrays: Arrays, width: int, term: Term, combine: Combine) -> Variant:
-    per_column = 1 < _heads(arrays) == width
-    vector = _vector(arrays, width if per_column else width // _heads(arrays))
-    return Variant(
-        "reduce",
-        _dtypes(arrays),
-        tuning.TILES.threads,
-        vector,
-        term,
-        combine,
-        rows=_rows(arrays, vector, per_column),
-        indirect="sources" in arrays or "numbers" in arrays,
-        weight_per_column=per_column and vector > 1,
-    )
-
-
-def _heads(arrays: Arrays) -> int:
-    weights = arrays.get("weights", arrays.get("winner_weights"))
-    return 1 if weights is None else weights.shape[1]
-
-
-def _types(arrays: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
-
-
-def _dtypes(arrays: Arrays) -> tuple[tuple[str, str], ...]:
-    return tuple((name, arrays[name].dtype.name) for name in TYPED if name in arrays)
-
-
-def _vector(arrays: Arrays, span: int) -> int:
-    """The columns that a lane takes: a whole load of the narrowest table, if they divide `span`."""
-    tables = [arrays[name] for name in ("x", "y", "winner_x") if name in arrays]
-    return math.gcd(span, _LOAD // min((table.dtype.itemsize for table in tables), default=_LOAD))
-
-
-def _rows(arrays: Arrays, vector: int, weight_per_column: bool) -> int:
-    """The edges that a group of lanes takes."""
-    tiles = tuning.TILES
-    rows = tiles.narrow_rows if vector < 4 else tiles.wide_rows
-    wide = (
-        name for name in TYPED if name in arrays and (weight_per_column or "weights" not in name)
-    )
-    loaded = rows * vector * sum(arrays[name].dtype.itemsize for name in wide)
-    return max(rows // 2, 4) if loaded > tiles.bytes_per_lane else rows
-
-
-def _log2_lanes(vectors: int) -> int:
-    return (min(vectors, tuning.TILES.lanes) - 1).bit_length()
+def _types(arrays: Arrays) -> dict[str, Type]:
+    return {name: Type(array.shape, array.dtype) for name, array in arrays.items()}

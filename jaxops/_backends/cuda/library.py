@@ -51,6 +51,15 @@ def driver_version() -> int:
     return launcher().jaxops_driver_version() // 1000
 
 
+def launch_count() -> int:
+    """How many kernels this process has launched."""
+    if _PATH is None:
+        return 0
+    count = launcher().jaxops_launches
+    count.restype = ctypes.c_int64
+    return count()
+
+
 def launch(
     image: Image,
     blocks: int,

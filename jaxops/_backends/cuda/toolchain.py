@@ -13,6 +13,7 @@ from jaxops._backends.cuda.errors import Unusable
 from jaxops._backends.cuda.variants import Variant
 
 _LOCK = threading.Lock()
+_TEGRA = (72, 87, 101)
 
 
 class Gpus(NamedTuple):
@@ -44,8 +45,9 @@ def compiler() -> tuple[nvrtc.Nvrtc, int]:
         raise Unusable("libcuda.so.1 is missing, or older than CUDA 12. Install NVIDIA's driver")
     names = []
     for found in filter(None, (nvrtc.find(major) for major in nvrtc.MAJORS if major <= driver)):
-        # Machine code also runs on the later cards of its generation.
-        if fitting := [a for a in found.architectures if a // 10 == card // 10 and a <= card]:
+        # Machine code also runs on the later cards of its generation, but Tegra's only on its own.
+        older = (a for a in found.architectures if a == card or (a < card and a not in _TEGRA))
+        if fitting := [a for a in older if a // 10 == card // 10]:
             return found, max(fitting)
         names.append(found.name)
     if names:

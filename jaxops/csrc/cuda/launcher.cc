@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -18,6 +19,8 @@ namespace {
 
 // XLA's own GPU kernels count on this much, and ours load 16 bytes at a time.
 constexpr int64_t kAlignment = 16;
+
+std::atomic<int64_t> launches;
 
 template <class... Arguments>
 class DriverFunction {
@@ -120,6 +123,7 @@ ffi::Error launch(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets 
   void* kernel = nullptr;
   if (auto error = find_kernel(key, image, kernel); error.failure()) return error;
   void* parameters[] = {parameter.data()};
+  ++launches;
   return start(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr);
 }
 
@@ -148,6 +152,8 @@ extern "C" int jaxops_driver_version() {
   int version = 0;
   return DriverFunction<int*>("cuDriverGetVersion")(&version).failure() ? 0 : version;
 }
+
+extern "C" int64_t jaxops_launches() { return launches; }
 
 // They are not marked as fit for command buffers, so XLA never captures a launch into a graph.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_initialize, initialize,
