@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> int:
     run = Run(_command(args, parser), machine.hardware())
     print(f"{run.hardware}. Medians in ms; speed-up is the fastest peer's time over jaxops's.")
     repeats: dict[tuple[str, ...], list[Result]] = {}
-    for suite in suites * args.runs:
+    repeated = [suite for suite in suites if suite in (args.repeat or suites)]
+    for suite in suites + repeated * (args.runs - 1):
         for result in _results(suite, args, run.skipped):
             print(_describe(result), flush=True)
             repeats.setdefault((suite, result.workload, result.op), []).append(result)
@@ -82,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         help="to spend timing each contestant in each cell (default: %(default)s)",
     )
     add("--runs", type=int, default=1, help="how often to run it all; times are the runs' medians")
+    add("--repeat", nargs="+", choices=SUITES, metavar="SUITE", help="limits --runs to these")
     add("--save", type=Path, metavar="FILE", help="write the run as JSON, again after every cell")
     add(
         "--report",
@@ -101,7 +103,7 @@ def _positive(text: str) -> float:
 def _command(args: argparse.Namespace, parser: argparse.ArgumentParser) -> str:
     """Returns the command that repeats this run, with the variables that affect its times."""
     words = [*parser.prog.split(), *args.suites]
-    for option in ("cells", "contestants", "scale", "seconds", "runs"):
+    for option in ("cells", "contestants", "scale", "seconds", "runs", "repeat"):
         if (value := getattr(args, option)) != parser.get_default(option):
             words += [f"--{option}", *(value if isinstance(value, list) else [str(value)])]
     variables = filter(os.environ.get, _VARIABLES)

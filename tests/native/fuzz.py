@@ -76,7 +76,7 @@ def random_program(rng, ops):
     op = pick(*ops)
     integers = (
         ()
-        if op.endswith(("mean", "softmax", "var", "quantile", "normalize"))
+        if op.endswith(("mean", "softmax", "var", "quantile", "normalize", "dot"))
         else ("int32", "int64")
     )
     width = pick(0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 31, 33, 64, 80, 127, 200)

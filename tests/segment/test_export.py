@@ -48,7 +48,7 @@ def test_every_op_and_gradient_runs_in_a_process_without_jaxops(tmp_path):
         input=pickle.dumps((export_ops(EVERY_OP).serialize(), [tuple(call) for call in calls])),
         capture_output=True,
         cwd=tmp_path,
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
     )
     assert process.returncode == 0, process.stderr.decode()
     for results, call in zip(pickle.loads(process.stdout), calls, strict=True):

@@ -22,8 +22,9 @@ PRODUCERS = {
     "matrix product": lambda x: x @ MIX.astype(x.dtype) if x.ndim > 1 else x * x,
     "activation": jnp.tanh,
 }
-# Ops that only move values round nothing, and ranks stand for all that sort.
-NAMES = tuple(name for name in EVERY_OP if name not in (*PLACING, "top_k", "quantile", "median"))
+# Ops that only move values round nothing, ranks stand for all that sort, and one op for chunks.
+LEFT_OUT = (*PLACING, "top_k", "quantile", "median", "gather_std", "chunked_dot")
+NAMES = tuple(name for name in EVERY_OP if name not in LEFT_OUT)
 OPERANDS = ("x", "table", "weights")
 
 

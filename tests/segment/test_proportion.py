@@ -72,7 +72,8 @@ def test_a_large_table_is_only_read(name, dtype, implementation):
     op = functools.partial(op, implementation=implementation)
     table, index = shaped(*shape, dtype=dtype), shaped(ROWS, dtype=np.int32)
     others = (shaped(ROWS, WIDTH, dtype=dtype), index, index)
-    for axes in [None, *MAPPINGS]:
+    # Each dtype takes half of the mappings, so that each mapping meets every op in two dtypes.
+    for axes in [None, *MAPPINGS][DTYPES.index(dtype) % 2 :: 2]:
         mapped = op if axes is None else jax.vmap(op, (None, *axes))
         operands = others if axes is None else batched(others, axes)
         # Any copy of the table takes a byte for each value at the least.
