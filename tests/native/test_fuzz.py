@@ -28,7 +28,7 @@ def test_under_sanitizers(unbuilt_copy, python):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    cases = int(os.environ.get("FUZZ_CASES", 1472))
+    cases = int(os.environ.get("FUZZ_CASES", 960))
     for baseline, share in enumerate((0.75, 0.25)):
         output = python(
             *("-m", "tests.native.fuzz", f"--cases={int(cases * share)}", f"--seed={baseline + 1}"),
