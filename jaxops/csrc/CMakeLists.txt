@@ -3,9 +3,16 @@ cmake_minimum_required(VERSION 3.24)
 project(jaxops LANGUAGES NONE)
 option(JAXOPS_KERNELS "Compile the kernels, where there is a compiler" ON)
 
-include(CheckLanguage)
-check_language(CXX)
-if(NOT JAXOPS_KERNELS OR NOT CMAKE_CXX_COMPILER OR WIN32)
+set(compiler "${CMAKE_CXX_COMPILER}")
+if(NOT compiler)
+  include(CheckLanguage)
+  check_language(CXX)
+  set(compiler "${CMAKE_CXX_COMPILER}")
+  # check_language keeps only the first word of CXX="ccache g++", so let enable_language look again.
+  unset(CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+endif()
+if(NOT JAXOPS_KERNELS OR NOT compiler OR WIN32)
   message(WARNING "jaxops is built without compiled kernels, which need GCC or Clang.")
   return()
 endif()
@@ -34,8 +41,8 @@ endif()
 
 # ctypes loads these libraries. They use nothing of Python, so one wheel serves every version.
 function(add_backend_library name backend)
-  add_library(${name} MODULE ${ARGN})
-  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
+  add_library(${name} SHARED ${ARGN})  # not MODULE: Zig 0.17 cannot link a macOS bundle
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so" NO_SONAME ON)
   if(SKBUILD_STATE STREQUAL "editable")
     set_target_properties(
       ${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/../_backends/${backend}")
