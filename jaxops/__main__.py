@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib.metadata
 import platform
 import statistics
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 
 import jaxops
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.rows < _ROWS_PER_SEGMENT:
         parser.error(f"--rows={args.rows} is too few. Pass {_ROWS_PER_SEGMENT} or more.")
 
-    versions = (f"{name} {_version(name)}" for name in ("jaxops", "jax", "jaxlib", "numpy"))
+    versions = (f"{module.__name__} {module.__version__}" for module in (jaxops, jax, jaxlib, np))
     print(*versions, f"Python {platform.python_version()}", sep=", ")
     print("devices:", ", ".join(f"{d} ({d.device_kind})" for d in jax.local_devices()))
     working = []
@@ -58,13 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_missed := bool(reason) and CUDA.is_default():
         print(f"\nJAXOPS_CUDA=1 asks for the CUDA kernels, which cannot run: {reason}.")
     return int(is_missed or failed_its_trial or not all(agreements))
-
-
-def _version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _status(platform: str | None) -> str:
