@@ -65,4 +65,5 @@ nav:
       - reference/functions.md
       - reference/layers.md
       - benchmarks.md
+      - benchmark-tables.md
       - contributing.md

@@ -29,7 +29,9 @@ def draw(runs: Sequence[Run], path: Path) -> None:
         panels[0].set_yticks(range(len(suites)), [TITLES[suite] for suite in suites])
         panels[0].set_ylim(len(suites) - 0.4, -0.6)
         figure.supxlabel(
-            "Speed-up over the fastest peer. A dot is a cell; a bar is the geometric mean.", size=10
+            "Speed-up over the fastest of plain JAX and the other libraries.\n"
+            "A dot is one op on one input, and a bar is the geometric mean.",
+            size=10,
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, metadata={"Date": None})

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--report",
         action="store_true",
-        help="run nothing; write docs/benchmarks.md's tables and chart from benchmarks/results/"
+        help="run nothing; write the manual's benchmark tables and chart from benchmarks/results/"
         f"{{{','.join(report.SECTIONS)}}}.json",
     )
     return parser

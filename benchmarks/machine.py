@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 
+import jaxops
+
 _PEERS = ("torch", "paddle", "torch_scatter", "torch_geometric", "jraph", "pandas", "onnxruntime")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -73,8 +75,9 @@ def hardware() -> str:
 
 
 def versions() -> dict[str, str]:
-    """Returns the versions of Python, JAX and the peers that have been used."""
-    found = {"Python": platform.python_version(), "JAX": jax.__version__}
+    """Returns the versions of jaxops, Python, JAX and the peers that have been used."""
+    found = {"jaxops": jaxops.__version__, "Python": platform.python_version()}
+    found["JAX"] = jax.__version__
     for name in _PEERS:
         if name in sys.modules and not why_unusable(name):
             found[name] = str(sys.modules[name].__version__)

@@ -1,4 +1,4 @@
-"""Writes the generated part of docs/benchmarks.md, and its chart, from the saved runs."""
+"""Writes the summary in docs/benchmarks.md, its chart and its appendix from the saved runs."""
 
 from pathlib import Path
 
@@ -9,6 +9,13 @@ ROOT = Path(__file__).resolve().parent.parent
 BEGIN = "<!-- Written by `python -m benchmarks --report`, down to the next marker. -->"
 END = "<!-- End of the generated part. -->"
 CHART = "images/benchmarks.svg"
+APPENDIX = "benchmark-tables.md"
+_APPENDIX_OPENING = """# Benchmark tables
+
+<!-- Written by `python -m benchmarks --report`. -->
+
+This appendix has every cell of the [benchmarks](benchmarks.md), whose page explains the columns. Times
+are in milliseconds. The files in `benchmarks/results/` also have the peers that were not the fastest."""
 # The name of each run's file in benchmarks/results/, and the heading of its section.
 SECTIONS = {
     "cpu": "CPU",
@@ -19,7 +26,7 @@ SECTIONS = {
 
 
 def write(root: Path = ROOT) -> list[str]:
-    """Rewrites the page under `root`. Returns the names of the runs that were found."""
+    """Rewrites the pages under `root`. Returns the names of the runs that were found."""
     page = root / "docs" / "benchmarks.md"
     before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
     _, end, after = rest.partition(END)
@@ -28,36 +35,31 @@ def write(root: Path = ROOT) -> list[str]:
     files = {name: root / "benchmarks" / "results" / f"{name}.json" for name in SECTIONS}
     runs = {name: Run.load(file) for name, file in files.items() if file.exists()}
 
-    parts = []
+    parts, appendix = [], [_APPENDIX_OPENING]
     if charted := [runs[name] for name in ("cpu", "gpu") if name in runs]:
         from benchmarks import chart  # Only the report needs matplotlib.
 
         chart.draw(charted, page.parent / CHART)
         parts.append(f"![Speed-up of jaxops over the fastest peer in each cell]({CHART})")
     for name, run in runs.items():
-        parts += _section(name, run)
+        parts += _summary(name, run)
+        appendix += _every_cell(name, run)
     generated = "\n\n".join([BEGIN, *filter(None, parts), END])
     page.write_text(before + generated + after, encoding="utf-8")
+    (page.parent / APPENDIX).write_text("\n\n".join(appendix) + "\n", encoding="utf-8")
     return list(runs)
 
 
-def _section(name: str, run: Run) -> list[str]:
+def _summary(name: str, run: Run) -> list[str]:
+    return [f"### {SECTIONS[name]}", tables.setting(run), tables.summary(run), tables.failures(run)]
+
+
+def _every_cell(name: str, run: Run) -> list[str]:
     save = "" if run.checks else f" --save benchmarks/results/{name}.json"
-    parts = [
-        f"## {SECTIONS[name]}",
-        tables.setting(run),
-        f"```sh\n{run.command}{save}\n```",
-        tables.summary(run),
-        tables.failures(run),
-    ]
+    parts = [f"## {SECTIONS[name]}", f"```sh\n{run.command}{save}\n```"]
     if run.checks:
         rows = (f"| {piece} | {outcome} |" for piece, outcome in run.checks.items())
-        parts.append(_folded("Checks", "\n".join(["| piece | outcome |", "| --- | --- |", *rows])))
-    return parts + [
-        _folded(f"{tables.TITLES[suite]}: times in ms", tables.times(results))
-        for suite, results in run.by_suite().items()
-    ]
-
-
-def _folded(title: str, table: str) -> str:
-    return f"<details markdown><summary>{title}</summary>\n\n{table}\n\n</details>"
+        parts += ["### Checks", "\n".join(["| piece | outcome |", "| --- | --- |", *rows])]
+    for suite, results in run.by_suite().items():
+        parts += [f"### {tables.TITLES[suite]}", tables.times(results)]
+    return parts

@@ -26,6 +26,18 @@ def test_command_times_the_chosen_cells_and_saves_them(tmp_path, capsys):
     assert "--scale 0.001" in run.command
 
 
+def test_repeated_suites_keep_each_contestants_median(tmp_path, monkeypatch):
+    times = {"shuffle": iter([9.0, 1.0, 2.0]), "shift": iter([5.0])}
+
+    def results(suite, *_):
+        yield Result(suite, "rows", "9 x 9", "sum", [Entry("jaxops", "ours", next(times[suite]))])
+
+    monkeypatch.setattr(cli, "_results", results)
+    path = tmp_path / "run.json"
+    cli.main(["shuffle", "shift", "--runs", "3", "--repeat", "shuffle", "--save", str(path)])
+    assert [result.entries[0].ms for result in Run.load(path).results] == [2, 5]
+
+
 def test_segment_suites_need_the_native_kernels_on_cpu(monkeypatch, capsys):
     monkeypatch.setattr(cli.machine, "on_cpu", lambda: True)
     monkeypatch.setattr(jaxops, "available_implementations", lambda: ("xla",))
@@ -82,10 +94,12 @@ def test_report_gives_ratios_marks_losses_and_keeps_the_prose(root):
     page = (root / "docs" / "benchmarks.md").read_text(encoding="utf-8")
     assert "An abacus. JAX 0. Skipped: paddle (not installed)." in page
     assert "| Pooling | 2.00 | **0.500 ▼** | 1 of 2 | 2.25 | 9.00 | 8.00 |" in page
-    assert "| max | 16.0 | 8.00 fast | **0.500 ▼** | 9.00 | 1.00 | 0.500 read | 32.0 |" in page
     assert "broken failed in pooling, rows, sum: `no kernel`" in page
     assert "## Method" in page
     assert "## GPU" not in page
+    cells = (root / "docs" / report.APPENDIX).read_text(encoding="utf-8")
+    assert "| max | 16.0 | 8.00 fast | **0.500 ▼** | 9.00 | 1.00 | 0.500 read | 32.0 |" in cells
+    assert "the command --save benchmarks/results/newest-jax.json" in cells
 
 
 def test_report_draws_the_chart(root):
