@@ -94,9 +94,39 @@ def segment_picture() -> str:
     return svg(left + len(data) * pitch + MARGIN, bottom + CELL + MARGIN, parts)
 
 
+def overview_picture() -> str:
+    """The README's example: two clips after each of its three ops, coloured by channel."""
+    x, clips = np.arange(1, 21).reshape(5, 4), np.array([0, 0, 0, 1, 1])
+    shifted = jaxops.temporal_shift(x, data_format="TC", segment_ids=clips)
+    shuffled = jaxops.channel_shuffle(shifted, 2, "TC")
+    before, after = range(4), jaxops.channel_shuffle(np.arange(4), 2, "C").tolist()
+    frames = MARGIN + np.arange(5) * CELL + clips * GAP // 2  # the top of each row
+    middles = jaxops.segment_mean(frames, clips).tolist()
+    panels = {
+        "x": (x, frames, before),
+        "temporal_shift": (shifted, frames, before),
+        "channel_shuffle": (shuffled, frames, after),
+        "segment_pool": (jaxops.segment_pool(shuffled, clips, "SUM"), middles, after),
+    }
+    left, pitch, bottom = 64, 4 * CELL + GAP, frames[-1] + CELL
+    parts = [text(left / 2, y + 19, f"clip {clip}") for clip, y in enumerate(middles)]
+    for index, (title, (values, tops, channels)) in enumerate(panels.items()):
+        start = left + index * pitch
+        parts.append(text(start + 2 * CELL, MARGIN - 12, title))
+        if index:
+            parts += [text(start - GAP / 2, y + 19, "&#8594;") for y in middles]
+        for (row, column), value in np.ndenumerate(np.asarray(values)):
+            colour = COLOURS[channels[column]] if value else "white"
+            parts.append(cell(start + column * CELL, tops[row], colour, value))
+    width = left + len(panels) * pitch - GAP // 2
+    parts.append(text(width / 2, bottom + 22, "A row is a frame, and a colour is a channel."))
+    return svg(width, bottom + MARGIN, parts)
+
+
 if __name__ == "__main__":
     images = Path(__file__).parent / "images"
     images.mkdir(exist_ok=True)
     (images / "channel-shuffle.svg").write_text(shuffle_picture())
     (images / "temporal-shift.svg").write_text(shift_picture())
     (images / "segment-sum.svg").write_text(segment_picture())
+    (images / "overview.svg").write_text(overview_picture())
