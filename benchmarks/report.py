@@ -14,8 +14,8 @@ _APPENDIX_OPENING = """# Benchmark tables
 
 <!-- Written by `python -m benchmarks --report`. -->
 
-This appendix has every cell of the [benchmarks](benchmarks.md), whose page explains the columns. Times
-are in milliseconds. The files in `benchmarks/results/` also have the peers that were not the fastest."""
+This appendix has every cell of the [benchmarks](benchmarks.md), whose page explains the columns.
+Times are in milliseconds. The files in `benchmarks/results/` also have the slower peers."""
 # The name of each run's file in benchmarks/results/, and the heading of its section.
 SECTIONS = {
     "cpu": "CPU",

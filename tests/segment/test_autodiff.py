@@ -33,6 +33,7 @@ def reference_derivatives(name, inputs, step=1e-6):
         return tuple(np.where(a == b, 0, a - b) / (2 * step) for a, b in pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMOOTH)
 def test_forward_mode_of_the_value_and_of_the_gradient(name, implementation):
     @jax.jit
@@ -68,6 +69,7 @@ def test_jvp_of_every_op(implementation):
     catalogue.assert_results(derivatives(inputs), desired)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, order", [("pool_max", 1), ("gather_mean", 1), ("sum", 2)])
 def test_check_grads(name, order, implementation, x64):
     inputs = make_inputs(dtype=np.float64)

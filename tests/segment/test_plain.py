@@ -56,6 +56,7 @@ def test_nan_wins_and_takes_the_gradient():
         catalogue.check(("max", "pool_min"), inputs, ties="first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows, segments", [(0, 3), (5, 0)])
 def test_empty_inputs(rows, segments):
     with jaxops.plain_jax():

@@ -152,7 +152,11 @@ def decay_case(reverse, **options):
     return jax.jit(lambda *a: (function(*a), jax.jvp(slopes, a, a)))(x, decay)
 
 
-@pytest.mark.parametrize("reverse", [False, True], ids=["by row", "reversed, by feature"])
+@pytest.mark.parametrize(
+    "reverse",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["by row", "reversed, by feature"],
+)
 def test_decay_and_its_derivatives(reverse, backend):
     jax.tree.map(assert_close, decay_case(reverse, ours=True, **backend), decay_case(reverse))
 

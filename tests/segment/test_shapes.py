@@ -49,7 +49,14 @@ def test_count_takes_ids_of_several_dimensions(implementation):
     np.testing.assert_array_equal(out, np.int32([1, 0, 2]), strict=True)
 
 
-@pytest.mark.parametrize("sizes", [{"rows": 0}, {"segments": 0}, {"width": 0}], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"rows": 0},
+        *(pytest.param({axis: 0}, marks=pytest.mark.slow) for axis in ("segments", "width")),
+    ],
+    ids=str,
+)
 def test_zero_size_axes(sizes, implementation):
     names = (*DISTINCT, "count", "top_k", "rank", "to_dense", "from_dense")
     catalogue.check(names, make_inputs(**sizes), implementation=implementation)

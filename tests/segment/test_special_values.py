@@ -155,6 +155,7 @@ def test_std_of_equal_rows_is_zero_even_where_their_mean_rounds(ids, implementat
     np.testing.assert_array_equal(gradient, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "std", "prod"])
 @pytest.mark.usefixtures("quick_compiles")
 def test_second_derivatives_of_degenerate_segments_are_finite(name, implementation):

@@ -95,6 +95,7 @@ def checkpointed_in_scan(function):
     return scanned
 
 
+@pytest.mark.slow
 def test_gradients_through_scan_and_checkpoint(implementation):
     options = {"wrap": checkpointed_in_scan, "implementation": implementation}
     catalogue.check((*BASIC, "prod", "cumsum", "top_k"), make_inputs(), **options)
