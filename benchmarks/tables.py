@@ -99,17 +99,18 @@ def failures(run: Run) -> str:
 
 def _race(result: Result) -> dict[str, str]:
     rival, limit = result.fastest(*RIVALS), result.fastest("limit")
-    shows_memory = result.suite == "messages"
+    plain = _plain_jax(result)
+    shows_memory = result.suite in ("transformer", "models", "messages")
     return {
         "jaxops": _time(result, "ours"),
         "fastest peer": f"{number(rival.ms)} {rival.name}" if rival else "",
         "speed-up": _speedup(result.speedup),
-        "plain JAX": number(plain.ms) if (plain := _plain_jax(result)) else "",
+        "plain JAX": number(plain.ms) if plain else "",
         **{e.name: _time(result, "variant") for e in result.entries if e.role == "variant"},
         "limit": f"{number(limit.ms)} {limit.name.split()[0]}" if limit else "",
         "time / limit": number(result.over_limit),
         "temporaries, MB": megabytes(result.fastest("ours")) if shows_memory else "",
-        "the peer's": megabytes(rival) if shows_memory else "",
+        "plain JAX's": megabytes(plain) if shows_memory else "",
     }
 
 
