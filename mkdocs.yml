@@ -16,8 +16,9 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [tables.css]
+
 markdown_extensions:
-  - md_in_html
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 

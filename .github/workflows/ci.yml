@@ -40,8 +40,12 @@ jobs:
       fail-fast: false
       matrix:
         stage: ${{ fromJSON(needs.stages.outputs.names) }}
+    env:
+      PIP_NO_CACHE_DIR: "1" # PyTorch would not fit a runner's disk twice
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # pip cannot make its partial clone of a shallow repository
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
