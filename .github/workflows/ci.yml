@@ -44,8 +44,6 @@ jobs:
       PIP_NO_CACHE_DIR: "1" # PyTorch would not fit a runner's disk twice
     steps:
       - uses: actions/checkout@v5
-        with:
-          fetch-depth: 0 # pip cannot make its partial clone of a shallow repository
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
