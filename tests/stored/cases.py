@@ -5,6 +5,7 @@ import numpy as np
 from flax import nnx
 
 import flax_layers
+import jaxops
 
 KERNEL = np.float32([[np.log(3), 0], [0, 0]])
 TABLE = np.float32([[1, -8], [2, -2], [4, -5], [50, 60]])
@@ -12,6 +13,8 @@ FRAME = np.float32([[10, 11, 12, 13]])
 ROWS, IDS = np.float32([[1, 4], [0, 2], [5, 7]]), np.int32([0, 0, 2])
 MATRICES = np.float32([[[1], [10]], [[7], [7]], [[-1], [2]]])
 LENGTHS, NUM_ROWS = [2, 0, 1], 4
+TOKENS = np.float32([[1, 2, 4], [8, 16, 32]])
+MASK, PACKED = np.bool_([[1, 1, 0], [0, 1, 0]]), np.int32([[5, 7, 7], [3, 3, 0]])
 
 # No setting has its default, so one that is lost shows. Flax's default initialisers are closures,
 # which pickle cannot store.
@@ -76,6 +79,14 @@ INPUTS = {
     "SegmentDense": (ROWS, IDS),
     "EmbeddingBag": (np.int32([[0, 1, 3], [2, 2, 3]]),),
 }
+
+
+def new_batches(mask=MASK, packed=PACKED):
+    """Returns both kinds of `Segments` in which each row of a batch has segments of its own."""
+    return {
+        "mask": jaxops.Segments.from_mask(mask),
+        "packed": jaxops.Segments.from_packed(packed, 2, padding=0),
+    }
 
 
 def new_layer(flavour, name):

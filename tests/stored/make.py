@@ -1,4 +1,4 @@
-"""Stores checkpoints, pickles and an exported program with the jaxops in the working directory.
+"""Stores checkpoints, pickles and exported programs with the jaxops in the working directory.
 
 Each directory here comes from a checkout of the commit that names it, with JAX 0.10.2, Flax 0.12.8
 and Orbax 0.12.13. They stand for files that users hold, so never make them again with newer code.
@@ -27,6 +27,10 @@ def pool(x, segments):
     return jaxops.segment_mean(x, segments), segments
 
 
+def sum_batches(x, batches):
+    return {kind: jaxops.segment_sum(x, segments) for kind, segments in batches.items()}, batches
+
+
 def main(directory):
     import orbax.checkpoint as ocp
 
@@ -48,25 +52,29 @@ def main(directory):
         checkpoints["linen"][name] = variables
         checkpoints["nnx"][name] = nnx.state(layers["nnx"][name])
     segments = jaxops.Segments.from_lengths(cases.LENGTHS, cases.NUM_ROWS)
-    checkpoints["segments"] = segments
+    groupings = {"segments": segments, "batches": cases.new_batches()}
 
     functions = {name: getattr(jaxops, name) for name in jaxops.__all__}
     functions["from_lengths"] = jaxops.Segments.from_lengths
     functions["init_caches"] = flax_layers.nnx.init_caches
     functions["partial"] = functools.partial(jaxops.segment_max, segment_ids=segments, fill_value=9)
 
-    for name, value in (layers | {"segments": segments, "functions": functions}).items():
+    for name, value in (layers | groupings | {"functions": functions}).items():
         (directory / f"{name}.pickle").write_bytes(pickle.dumps(value))
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(directory / "checkpoint", checkpoints)
+        checkpointer.save(directory / "checkpoint", checkpoints | groupings)
     # Only its presence matters, and Orbax writes the directory's path into it.
     (directory / "checkpoint/commit_success.txt").write_text("")
 
     # Source locations would name this machine's files.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    program = jax.export.export(jax.jit(pool), platforms=("cpu", "cuda", "tpu"))
-    exported = program(np.zeros((cases.NUM_ROWS, 2), np.float32), segments)
-    (directory / "pool.exported").write_bytes(exported.serialize(vjp_order=1))
+    for function, *arguments in [
+        (pool, np.zeros((cases.NUM_ROWS, 2), np.float32), segments),
+        (sum_batches, cases.TOKENS, groupings["batches"]),
+    ]:
+        program = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))
+        stored = program(*arguments).serialize(vjp_order=1)
+        (directory / f"{function.__name__}.exported").write_bytes(stored)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,10 @@ pytestmark = [
 RELEASES = {
     "0bbd136": ("PixelShuffle", "PixelUnshuffle", "SegmentNorm", "SegmentDense"),
     "1eaa656": (),
+    "099dd25": (),
 }
+# The releases that stored `cases.new_batches`.
+WITH_BATCHES = ("099dd25",)
 EXPECTED = {
     "ChannelShuffle": [[0], [3], [1], [4], [2], [5]],
     "ChannelUnshuffle": [[0], [2], [4], [1], [3], [5]],
@@ -42,9 +45,11 @@ EXPECTED = {
 }
 PADDED = np.float32([[1, 4], [0, 2], [5, 7], [np.nan, np.nan]])
 MEANS = [[0.5, 3], [0, 0], [5, 7]]
+BATCH_SUMS = {"mask": [3, 16], "packed": [1, 6, 24, 0]}
 
 
 each_release = pytest.mark.parametrize("release", RELEASES)
+each_with_batches = pytest.mark.parametrize("release", WITH_BATCHES)
 
 
 def each_stored(names):
@@ -58,6 +63,14 @@ def path(release, name):
 
 def unpickle(release, name):
     return pickle.loads(path(release, f"{name}.pickle").read_bytes())
+
+
+def deserialize(release, name):
+    return jax.export.deserialize(bytearray(path(release, f"{name}.exported").read_bytes()))
+
+
+def as_lists(tree):
+    return jax.tree.map(lambda array: array.tolist(), tree)
 
 
 def assert_result(name, layer, variables=None):
@@ -74,6 +87,20 @@ def assert_segments(segments):
     assert (segments.num_segments, segments.in_order) == (3, True)
     assert segments.mask.tolist() == [True, True, True, False]
     assert jax.jit(jaxops.segment_mean)(PADDED, segments).tolist() == MEANS
+    # These releases marked the padding of `from_lengths` with `num_segments`.
+    assert jaxops.segment_cumsum(PADDED[:, 1], segments).tolist() == [4, 6, 7, 0]
+    assert jaxops.segment_count(segments).tolist() == [2, 0, 1]
+
+
+def assert_batches(batches):
+    assert jax.tree.structure(batches) == jax.tree.structure(cases.new_batches())
+    mask, packed = batches["mask"], batches["packed"]
+    assert (mask.num_segments, mask.per_row, packed.num_segments, packed.per_row) == (2, 1, 4, 2)
+    assert mask.ids.tolist() == [[0, 0, -1], [-1, 1, -1]]
+    assert packed.ids.tolist() == [[0, 1, 1], [2, 2, -1]]
+    sums = {kind: jaxops.segment_sum(cases.TOKENS, batch) for kind, batch in batches.items()}
+    assert as_lists(sums) == BATCH_SUMS
+    assert jaxops.segment_cumsum(cases.TOKENS, packed).tolist() == [[1, 2, 6], [8, 24, 0]]
 
 
 @functools.cache
@@ -86,6 +113,8 @@ def checkpoint(release):
         "nnx": {name: nnx.state(cases.new_layer("nnx", name)) for name in names},
         "segments": jaxops.Segments.from_lengths([0, 0, 0], cases.NUM_ROWS),
     }
+    if release in WITH_BATCHES:
+        like["batches"] = cases.new_batches(~cases.MASK, 0 * cases.PACKED)
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(path(release, "checkpoint"), like)
 
@@ -105,6 +134,11 @@ def test_an_nnx_checkpoint(release, name):
 @each_release
 def test_segments_in_a_checkpoint(release):
     assert_segments(checkpoint(release)["segments"])
+
+
+@each_with_batches
+def test_batches_in_a_checkpoint(release):
+    assert_batches(checkpoint(release)["batches"])
 
 
 @both
@@ -131,12 +165,18 @@ def test_pickled_segments(release):
     assert_segments(unpickle(release, "segments"))
 
 
-def test_pickled_functions():
-    functions = unpickle("1eaa656", "functions")
+@each_with_batches
+def test_pickled_batches(release):
+    assert_batches(unpickle(release, "batches"))
+
+
+@pytest.mark.parametrize(("release", "count"), [("1eaa656", 39), ("099dd25", 41)])
+def test_pickled_functions(release, count):
+    functions = unpickle(release, "functions")
     assert functions.pop("partial")(PADDED).tolist() == [[1, 4], [9, 9], [5, 7]]
     assert functions.pop("from_lengths") == jaxops.Segments.from_lengths
     assert functions.pop("init_caches") is flax_layers.nnx.init_caches
-    assert len(functions) == 39
+    assert len(functions) == count
     assert functions == {name: getattr(jaxops, name) for name in functions}
 
 
@@ -152,9 +192,21 @@ def test_segments_exported_before_per_row_match_those_from_a_mask():
 
 @each_release
 def test_an_exported_program_that_takes_and_returns_segments(release):
-    program = jax.export.deserialize(bytearray(path(release, "pool.exported").read_bytes()))
+    program = deserialize(release, "pool")
     segments = jaxops.Segments.from_lengths(cases.LENGTHS, cases.NUM_ROWS)
     out, pullback, returned = jax.vjp(lambda x: program.call(x, segments), PADDED, has_aux=True)
     assert out.tolist() == MEANS
     assert pullback(np.ones((3, 2), np.float32))[0][:, 0].tolist() == [0.5, 0.5, 1, 0]
     assert_segments(returned)
+
+
+@each_with_batches
+def test_an_exported_program_that_takes_and_returns_batches(release):
+    program, batches = deserialize(release, "sum_batches"), cases.new_batches()
+    sums, pullback, returned = jax.vjp(
+        lambda x: program.call(x, batches), cases.TOKENS, has_aux=True
+    )
+    assert as_lists(sums) == BATCH_SUMS
+    cotangents = {"mask": np.float32([10, 20]), "packed": np.float32([1, 2, 3, 4])}
+    assert pullback(cotangents)[0].tolist() == [[11, 12, 2], [3, 23, 0]]
+    assert_batches(returned)
