@@ -2,7 +2,7 @@
 
 This builds on `jax.experimental.custom_partitioning`, and adds three things that it lacks: it needs
 no devices at lowering, it works inside a partly manual `shard_map`, and it leaves no address in the
-program, so that JAX's persistent cache still hits.
+program, so that JAX's persistent cache still hits and an executable can be stored.
 """
 
 import functools
@@ -36,11 +36,18 @@ Planner = Callable[[dict[str, int], list[Spec]], tuple[Callable[..., Any], list[
 _CALLBACKS = getattr(inspect.getmodule(custom_partitioning), "_sharding_callbacks", None)
 _TO_XLA = getattr(GSPMDSharding, "_to_xla_hlo_sharding", None)
 
+# The compilers that are known to call back into this process. libtpu does not (jax-ml/jax#38196),
+# and nor does a runtime that compiles on another machine, such as Pathways.
+_PLATFORMS = {"cpu", "cuda", "rocm"}
+_LOCAL_RUNTIMES = {"pjrt_ifrt", "compile_only_runtime"}
+
 
 def can_split(module: Any) -> bool:
     """Whether a `mlir.ModuleContext`'s program is partitioned, and may call back into jaxops."""
     has_callbacks = None not in (_CALLBACKS, _TO_XLA) and _uses_shardy()
-    return device_count(module) > 1 and has_callbacks and not module.lowering_parameters.for_export
+    is_local = module.backend is None or module.backend.runtime_type in _LOCAL_RUNTIMES
+    calls_back = has_callbacks and is_local and _PLATFORMS.issuperset(module.platforms)
+    return device_count(module) > 1 and calls_back and not module.lowering_parameters.for_export
 
 
 def lower(
@@ -87,7 +94,7 @@ def lower(
     call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
 
     program = mlir.ShardingContext(devices, (jax.local_devices()[0],) * devices)  # only counted
-    inner = module.replace(axis_context=program)
+    inner = module.replace(axis_context=program, keepalives=[])  # `_rename` keeps the callback
     with jax.sharding.use_abstract_mesh(_abstract({})):
         types = {"avals_in": given, "avals_out": made}
         results = mlir.lower_fun(call)(lowering.replace(module_context=inner, **types), *values)
@@ -157,8 +164,20 @@ def _rename(call: Any, module: Any, identity: object) -> None:
     callback = _CALLBACKS[ir.StringAttr(call.attributes["backend_config"]).value.encode()]
     key = hashlib.sha256(repr((identity, _source_hash())).encode()).hexdigest()
     # The table is weak, so every program that holds the key keeps its first callback alive.
-    module.add_keepalive(_CALLBACKS.setdefault(key.encode(), callback))
-    call.attributes["backend_config"] = ir.StringAttr.get(key)
+    module.add_keepalive(_KeptAlive(_CALLBACKS.setdefault(key.encode(), callback)))
+    # `jax_remove_custom_partitioning_ptr_from_cache_key` blanks `backend_config` before the program
+    # is hashed. The second attribute then keeps the cache from taking one kernel for another.
+    call.attributes["backend_config"] = call.attributes["jaxops.key"] = ir.StringAttr.get(key)
+
+
+class _KeptAlive:
+    """Holds a callback, and pickles as `()`: a stored executable is already partitioned."""
+
+    def __init__(self, callback: object) -> None:
+        self.callback = callback
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
 
 
 @functools.cache

@@ -2,12 +2,16 @@
 
 import functools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
+from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
@@ -256,6 +260,64 @@ def test_without_the_private_name_xla_partitions_the_composition(monkeypatch):
     catalogue.assert_results(program(placed), catalogue.expected(BASIC, inputs))
     assert 'target="jaxops_' not in program.as_text()
     assert bytes_sent(program) < inputs.x.nbytes
+
+
+# Between them these use the partitioner for a kernel, a table's gradient and a loop over chunks.
+PARTITIONED = ("sum", "gather_sum", "gather_chunked")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_a_compiler_that_calls_back_is_asked_to(platform):
+    placed = place(make_inputs(), make_mesh(AxisType.Auto, (4,)))
+    lowered = catalogue.compiled(PARTITIONED).trace(placed).lower(lowering_platforms=(platform,))
+    assert ("CustomSPMDPartitioning" in lowered.as_text()) == (platform != "tpu")
+
+
+@pytest.mark.parametrize("runtime", [jax.devices()[0].client.runtime_type, "proxy/pathways"])
+def test_a_remote_compiler_is_not(runtime):
+    module = types.SimpleNamespace(
+        backend=types.SimpleNamespace(runtime_type=runtime),
+        platforms=("cuda",),
+        axis_context=mlir.ShardingContext(4),
+        lowering_parameters=mlir.LoweringParameters(),
+    )
+    assert partitioner.can_split(module) == (runtime != "proxy/pathways")
+
+
+def test_an_executable_for_several_devices_can_be_stored():
+    mesh, inputs = make_mesh(AxisType.Auto, (2,)), make_inputs()
+    placed = place(inputs, mesh)
+    stored = serialize_executable.serialize(catalogue.compiled(PARTITIONED).lower(placed).compile())
+    program = serialize_executable.deserialize_and_load(*stored, None, list(mesh.devices))
+    catalogue.assert_results(program(placed), catalogue.expected(PARTITIONED, inputs))
+
+
+@pytest.fixture
+def cache_that_ignores_callbacks(tmp_path):
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_remove_custom_partitioning_ptr_from_cache_key": True,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+
+    def apply(values):
+        compilation_cache.reset_cache()
+        for name, value in values.items():
+            jax.config.update(name, value)
+
+    apply(settings)
+    yield tmp_path
+    apply(before)
+
+
+def test_the_persistent_cache_tells_kernels_apart(cache_that_ignores_callbacks):
+    inputs = make_inputs()
+    placed = place(inputs, make_mesh(AxisType.Auto, (2,)))
+    for name in ("max", "min", "sum", "mean"):
+        out = jax.jit(lambda inputs, name=name: catalogue.call(name, inputs))(placed)
+        catalogue.assert_close(out, catalogue.expected([name], inputs)[name][0])
+    assert len(list(cache_that_ignores_callbacks.iterdir())) >= 4
 
 
 CACHED = """
