@@ -11,6 +11,9 @@ class Check(Kernel):
     """Raises if any of `ids`, which are counts here, exceeds `segments`. Otherwise it gives zeros.
 
     The limit is the caller's argument `name`. The count is of the `units` that `holder` has.
+
+    XLA moves what is the same in every trip of a loop to before it, where it runs even if the loop
+    does not. It never moves a token, so a back end makes the call that raises take a new one.
     """
 
     CACHEABLE = False  # on a TPU, each host callback needs a channel of its own
@@ -18,6 +21,9 @@ class Check(Kernel):
     name: str = parameter()
     holder: str = parameter()
     units: str = parameter()
+    # Whether to write the message to stderr too. If one device fails while others wait for it in a
+    # collective, XLA aborts the process before Python sees the error.
+    logs: bool = parameter(default=False)
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.ids.shape, np.int32)]

@@ -63,10 +63,10 @@ def enforce(ctx: Context, check: kernels.Check) -> jax.Array:
     """
     if not is_symbolic(check.segments) and check.segments == 0:  # no result has room for the zero
         raise check.impossible(ctx.op, "a program with an empty result")
-    count, mesh = check.ids[None], jax.sharding.get_abstract_mesh()
-    # If one device of a `shard_map` failed alone, the others would hang in their next collective.
-    if axes := tuple(name for name in mesh.manual_axes if mesh.shape[name] > 1):
-        count = jax.lax.pmax(jax.lax.stop_gradient(count), axes)
+    # The devices of a `shard_map` cannot agree to fail together: that takes a collective, which
+    # would hang wherever only some of them reach the check.
+    mesh = jax.sharding.get_abstract_mesh()
+    may_fail_alone = any(mesh.shape[name] > 1 for name in mesh.manual_axes)
     if ctx.implementation == "native":  # which must not fail where only XLA can check
         ctx = ctx.replace(implementation=None)
-    return ctx.run(check.replace(ids=count))[0][0]
+    return ctx.run(check.replace(ids=check.ids[None], logs=may_fail_alone))[0][0]

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
+from jax.experimental import checkify, serialize_executable
 from jax.sharding import AxisType
 
 import jaxops
 from jaxops import Segments
+from jaxops._dispatch import registry
+from jaxops._kernels import Check
 
 from .test_sharding import both_kinds, make_mesh
 
@@ -39,14 +41,35 @@ def from_keys(x, ids, **options):
     return jaxops.segment_sum(x, segments).sum()
 
 
-each_op = pytest.mark.parametrize("op", [to_dense, mask_alone, from_dense, from_keys])
+def from_packed(x, ids, **options):
+    segments = Segments.from_packed(jnp.cumsum(ids == 0)[None], 2, **options)
+    return jaxops.segment_sum(x[None], segments).sum()
+
+
+OPS = [to_dense, mask_alone, from_dense, from_keys, from_packed]
+each_op = pytest.mark.parametrize("op", OPS)
+
+
+def every_op(x, ids):
+    return sum(op(x, ids) for op in OPS)
+
+
+@pytest.fixture(params=["native", "xla"])
+def each_check(request, monkeypatch):
+    """Runs a test with each form of the check. `from_keys` has no `implementation` to choose it."""
+    if request.param == "native":
+        request.getfixturevalue("native")
+    else:
+        monkeypatch.delitem(registry._REGISTRY, (Check, "cpu"))
 
 
 def assert_checks(function, *others):
     """The fitting ids pass, the others raise, and the program still works afterwards."""
     function = jax.jit(function)
     expected = function(X, FITS, *others)
-    with pytest.raises(FAILURE, match=r'has 3 .*(max_length|num_segments)=2.*overflow="drop"'):
+    with pytest.raises(
+        FAILURE, match=r'has 3 .*(max_length|num_segments|max_per_row)=2.*overflow="drop"'
+    ):
         jax.block_until_ready(function(X, OVERFLOWS, *others))
     np.testing.assert_array_equal(function(X, FITS, *others), expected)
     return expected
@@ -87,15 +110,79 @@ def test_on_a_mesh(kind, implementation):
         assert assert_checks(sharded) == 10
 
 
-@pytest.mark.parametrize("implementation", [None, "xla"])
-def test_one_device_of_a_shard_map_does_not_leave_the_others_waiting(implementation):
-    @jax.shard_map(
-        mesh=make_mesh(AxisType.Auto, (2,)), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P()
-    )
-    def total(x, ids):
-        return jax.lax.psum(to_dense(x, ids, implementation=implementation), "d")
+def repeated(trips, x, ids):
+    return jax.lax.fori_loop(0, trips, lambda _, total: total + every_op(x, ids), 0 * x[0])
 
-    assert assert_checks(lambda x, ids: total(x, jnp.concatenate([FITS, ids]))) == 20
+
+def test_devices_may_reach_the_check_unequally_often(each_check):
+    program = jax.pmap(lambda *arrays: repeated(*arrays))
+    arguments = np.int32([1, 2]), np.stack([X, X]), np.stack([FITS, FITS])
+    assert "all_reduce" not in program.lower(*arguments).as_text()  # which would hang
+    assert program(*arguments).tolist() == [50, 100]
+
+
+def test_a_loop_that_does_not_run_does_not_check(each_check):
+    program = jax.jit(lambda *arrays: repeated(*arrays))
+    assert program(0, X, OVERFLOWS) == 0
+    assert program(2, X, FITS) == 100
+    with pytest.raises(FAILURE, match="has 3"):
+        program(1, X, OVERFLOWS).block_until_ready()
+
+
+def test_nor_does_one_on_a_mesh(each_check):
+    rows = jax.NamedSharding(make_mesh(AxisType.Auto, (2,)), jax.P("d"))
+
+    @jax.jit(in_shardings=rows)
+    def guarded(x, ids):
+        def fits(total):
+            return (total < 20) & (ids.sum() == 2)
+
+        return jax.lax.while_loop(fits, lambda total: total + to_dense(x, ids), np.float32(0))
+
+    assert (guarded(X, FITS), guarded(X, OVERFLOWS)) == (20, 0)
+
+
+def test_nor_does_the_gradient_of_a_scan_of_no_steps(each_check):
+    def loss(x, ids):
+        return jax.lax.scan(lambda x, _: (x * to_dense(x, ids), None), x, length=0)[0].sum()
+
+    assert jax.jit(jax.grad(loss))(X, OVERFLOWS).tolist() == [1, 1, 1, 1]
+
+
+def test_a_device_that_fails_alone_also_prints_why(each_check, capfd):
+    """Others may be waiting for it in a collective, where XLA ends the process."""
+    program, x = jax.pmap(lambda x, ids: to_dense(x, ids)), np.stack([X, X])
+    assert program(x, np.stack([FITS, FITS])).tolist() == [10, 10]
+    assert not capfd.readouterr().err
+    with pytest.raises(FAILURE, match="has 3 rows"):
+        program(x, np.stack([FITS, OVERFLOWS])).block_until_ready()
+    assert "has 3 rows, which overflows max_length=2" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_check_lowers_for_a_device_that_is_absent(platform):
+    lowered = jax.jit(every_op).trace(X, FITS).lower(lowering_platforms=(platform,))
+    assert {"cuda": "python_gpu_callback", "tpu": "stablehlo.send"}[platform] in lowered.as_text()
+
+
+def test_a_tpu_cannot_check_in_a_partly_manual_mesh():
+    mesh = make_mesh(AxisType.Auto, (2, 2), ("a", "b"))
+    program = jax.shard_map(
+        to_dense, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names={"a"}
+    )
+    with pytest.raises(ValueError, match=r'tpu.*overflow="drop"'):
+        jax.jit(program).trace(X, FITS).lower(lowering_platforms=("tpu",))
+
+
+def test_only_the_compiled_check_can_be_stored(native):
+    stored = serialize_executable.serialize(jax.jit(to_dense).lower(X, FITS).compile())
+    program = serialize_executable.deserialize_and_load(*stored, None, jax.devices()[:1])
+    assert program(X, FITS) == 10
+    with pytest.raises(FAILURE, match="has 3 rows"):
+        program(X, OVERFLOWS).block_until_ready()
+    on_xla = jax.jit(functools.partial(to_dense, implementation="xla")).lower(X, FITS).compile()
+    with pytest.raises(ValueError, match=r'stored executable.*overflow="drop"'):
+        serialize_executable.serialize(on_xla)
 
 
 @each_op

@@ -131,8 +131,11 @@ def _check_unsupported_reason(k: kernels.Check, ctx: Context) -> str | None:
 def _check(k: kernels.Check, ctx: Context) -> Results:
     """Unlike XLA's Python callback, a handler lets JAX's persistent cache keep the program."""
     scalar, count = jax.ShapeDtypeStruct((), np.int32), k.ids.max(initial=0)
+    operands = {"count": count, "token": jax.lax.create_token()}
     message = k.message(ctx.op, "{}")
-    (zero,) = library.call("check", [scalar], {"count": count}, limit=k.segments, message=message)
+    (zero,) = library.call(
+        "check", [scalar], operands, limit=k.segments, message=message, logs=k.logs
+    )
     return [jnp.full_like(k.ids, zero)]
 
 
