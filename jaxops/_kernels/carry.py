@@ -29,6 +29,8 @@ class Carry(RowKernel):
     So c[next] = x[i] + weights[i] * c[i], which is linear in x. Its tangent follows the same
     recurrence with dx + dweights * c in the place of x. For a cotangent g, that of x[i] is
     g[next] + weights[next] * (that of x[next]): this kernel again, in the other direction.
+
+    The product is that of `decayed`, so nothing crosses a weight of 0, in a derivative either.
     """
 
     SPLITS = ("edges", "features")
@@ -39,14 +41,20 @@ class Carry(RowKernel):
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
         (carried,), moved = run(self), tangents.get("x")
         if "weights" in tangents:
-            change = expand(tangents["weights"], carried.ndim) * carried
+            change = expand(tangents["weights"], carried.ndim) * _finite_at_zero(
+                carried, self.weights
+            )
             moved = change if moved is None else moved + change
         return [carried], run(self.replace(x=moved))[0]
 
     def transpose(
         self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array
     ) -> jax.Array | None:
-        return run(self.replace(x=cotangent, reverse=not self.reverse))[0] if name == "x" else None
+        if name != "x":
+            return None
+        # The caller multiplies c by the weights, which at a 0 turns an infinite cotangent into NaN.
+        cotangent = _finite_at_zero(cotangent, self.weights)
+        return run(self.replace(x=cotangent, reverse=not self.reverse))[0]
 
     def spans(self) -> set[str | None]:
         return {"edges"}
@@ -56,18 +64,24 @@ class Carry(RowKernel):
 
         def is_first(reverse: bool) -> jax.Array:
             (places,) = split.run(Cumsum.on(self, x=jnp.ones_like(self.ids), reverse=reverse))
-            return expand(places == 1, self.x.ndim)
+            return places == 1
 
         def at_last(rows: jax.Array) -> jax.Array:
-            return split.run(total(self, where(is_first(not self.reverse), rows, 0)))[0]
+            return split.run(total(self, where(expand(last, rows.ndim), rows, 0)))[0]
 
-        ones, first = jnp.ones_like(self.x), is_first(self.reverse)
-        decay, (carried,) = expand(self.weights, ones.ndim) * ones, split.run(self)
-        kept = where(first, 1, split.run(self.replace(x=where(first, decay, 0)))[0])
-        has_rows = at_last(ones) != 0
+        def product_before(factors: jax.Array) -> jax.Array:
+            products = self.replace(x=where(first, factors, 0), weights=factors)
+            return where(first, 1, split.run(products)[0])
+
+        decay, (carried,) = self.weights, split.run(self)
+        first, last = expand(is_first(self.reverse), decay.ndim), is_first(not self.reverse)
+        kept = product_before(decay)
+        if jnp.issubdtype(decay.dtype, jnp.inexact):
+            kept = _mark_underflow(kept, product_before(jnp.sign(decay)))
+        has_rows = at_last(jnp.ones_like(decay)) != 0
         own = (
             at_last(self.x + decayed(decay, carried)),
-            where(has_rows, at_last(decayed(decay, kept)), 1),
+            where(has_rows, at_last(_product(kept, decay)), 1),
         )
         before = nothing = jnp.zeros_like(own[0]), jnp.ones_like(own[1])
         for name in reversed(split.mesh_axes["edges"]):  # the nearest neighbours first
@@ -82,10 +96,39 @@ class Carry(RowKernel):
 
 def compose(earlier: Step, later: Step) -> Step:
     """The step that takes one and then the other."""
-    return later[0] + decayed(later[1], earlier[0]), later[1] * earlier[1]
+    return later[0] + decayed(later[1], earlier[0]), _product(earlier[1], later[1])
 
 
 def decayed(decay: jax.Array, value: jax.Array) -> jax.Array:
-    """`decay * value`, and 0 for a value of 0 even where a product of decays has overflowed."""
+    """`decay * value`, which is 0 if either is, even if the other is not finite.
+
+    A product of decays that has underflowed takes a finite value to 0, and keeps any other.
+    """
     decay = expand(decay, value.ndim)
-    return where(jnp.isfinite(decay) | (value != 0), decay, 0) * value
+    if not jnp.issubdtype(decay.dtype, jnp.inexact):
+        return decay * value
+    vanishes = _has_underflowed(decay) & jnp.isfinite(value)
+    return where(vanishes, 0, _finite_at_zero(decay, value)) * _finite_at_zero(value, decay)
+
+
+def _finite_at_zero(array: jax.Array, factor: jax.Array) -> jax.Array:
+    """Clears infinities and NaN where `factor` is 0. Finite values stay, for its derivative."""
+    return where(jnp.isfinite(array) | (expand(factor, array.ndim) != 0), array, 0)
+
+
+def _product(earlier: jax.Array, later: jax.Array) -> jax.Array:
+    """The product of two decays, which is 0 only if one of them is."""
+    if not jnp.issubdtype(later.dtype, jnp.inexact):
+        return earlier * later
+    product = decayed(later, where(_has_underflowed(earlier), 0, earlier))
+    return _mark_underflow(product, jnp.sign(earlier) * jnp.sign(later))
+
+
+def _mark_underflow(product: jax.Array, sign: jax.Array) -> jax.Array:
+    """Puts the least normal number, with the exact product's sign, for a 0 that would end a sum."""
+    tiny = jnp.finfo(product.dtype).tiny
+    return jnp.where((abs(product) < tiny) & (abs(sign) > 0), sign * tiny, product)
+
+
+def _has_underflowed(product: jax.Array) -> jax.Array:
+    return abs(product) == jnp.finfo(product.dtype).tiny

@@ -65,7 +65,8 @@ def segment_cumsum(
         reverse: whether it runs from the last row.
         decay: makes it `y[i] = data[i] + decay[i] * y[the segment's previous row]`, which with
             `reverse` is a discounted return. It is a scalar, or has the shape of the ids and
-            perhaps of the first features. Gradients reach it.
+            perhaps of the first features. Gradients reach it. A decay of 0 starts the sum anew,
+            even after an infinity or NaN.
 
     The other arguments are those of `segment_sum`.
 

@@ -1,5 +1,6 @@
 """Packed batches, sorting once, running sums with decay, and `ddof` in `segment_normalize`."""
 
+import contextlib
 import functools
 import itertools
 
@@ -176,6 +177,59 @@ def test_decay_stays_finite_at_any_length(backend):
     x[:, 0], x[-2:, 1] = 1, 1
     decay = np.broadcast_to(np.float32([0.5, 3]), x.shape)
     assert_close(jaxops.segment_cumsum(x, ids, decay=decay, **backend)[-1], [2, 4])
+
+
+@pytest.fixture(params=["xla", "native", "plain", "mesh"])
+def decayed_sum(request):
+    """Sums one segment. On the mesh, its rows lie on four devices."""
+    way = request.param
+    if way == "native" and way not in jaxops.available_implementations():
+        pytest.skip("needs the compiled kernels")
+
+    def run(x, decay, reverse=False):
+        ids = jnp.zeros(len(x), np.int32)
+        if way == "mesh":
+            rows = jax.NamedSharding(make_mesh(jax.sharding.AxisType.Auto, (4,)), jax.P("d"))
+            x, ids, decay = jax.lax.with_sharding_constraint((x, ids, decay), rows)
+        options = {"implementation": way} if way in ("xla", "native") else {}
+        with jaxops.plain_jax() if way == "plain" else contextlib.nullcontext():
+            return jaxops.segment_cumsum(x, ids, 1, decay=decay, reverse=reverse, **options)
+
+    run.way = way
+    return run
+
+
+def test_nothing_crosses_a_decay_of_zero(decayed_sum):
+    x = np.float32([1, 2, 4, 8, np.inf, 1, np.nan, 3])
+    decay = np.float32([0.5, 0, 0.5, 0, 0.5, 0, np.nan, 0.5])
+
+    @jax.jit
+    def run(x, decay, cotangent):
+        function = functools.partial(decayed_sum, reverse=True)
+        sums, pullback = jax.vjp(function, x, decay)
+        return sums, pullback(cotangent), jax.jvp(function, (x, decay), (0 * x + 1, decay))[1]
+
+    sums, (by_x, by_decay), tangents = run(x, decay, np.float32([1, 1, 1, 1, 0, 0, 0, 0]))
+    np.testing.assert_array_equal(sums, [2, 2, 8, 8, np.inf, 1, np.nan, 3])
+    assert by_x[:6].tolist() == [1, 1.5, 1, 1.5, 0, 0]
+    # The second decay is 0 before a finite sum, so it keeps its derivative: 1.5 * 8.
+    assert by_decay[:3].tolist() == [2, 12, 8]
+    assert np.isfinite(by_decay[3])
+    assert tangents[:4].tolist() == [2.5, 1, 5.5, 1]
+    if decayed_sum.way != "plain":  # where JAX's own rule multiplies the cotangent by the 0
+        by_x, _ = run(x, decay, np.float32([np.inf, np.nan, 1, 1, 0, 0, 0, 0]))[1]
+        assert by_x[2:6].tolist() == [1, 1.5, 0, 0]
+
+
+def test_an_infinity_outlasts_a_product_of_decays_that_underflows(decayed_sum):
+    x = np.zeros((800, 4), np.float32)
+    x[0] = -np.inf, -np.inf, np.nan, 3e38
+    decay = np.tile(np.float32([0.25, -0.25, 0.25, 0.25]), (800, 1))
+    decay[700] = 0
+    desired = np.zeros_like(x)
+    desired[:700, :3] = x[0, :3]
+    desired[1:700:2, 1] = np.inf
+    np.testing.assert_array_equal(jax.jit(decayed_sum)(x, decay)[150:], desired[150:])
 
 
 def test_the_dtype_and_shape_of_decay():

@@ -49,7 +49,7 @@ from jaxops._kernels import (
     SortKernel,
     Top,
     Variance,
-    decayed,
+    compose,
 )
 
 PLAIN = Backend("plain")
@@ -162,8 +162,7 @@ def _cumsum(k: Cumsum | Carry, ctx: Context) -> Results:
     else:
         decays = _read(where(k.real(k.weights.ndim), k.weights, 0), order)
         for reach in reaches:
-            sums += decayed(decays, earlier(sums, reach))
-            decays = decayed(decays, earlier(decays, reach))
+            sums, decays = compose((earlier(sums, reach), earlier(decays, reach)), (sums, decays))
         sums = earlier(sums, 1)
     return [where(real, _combine("sum", sums, order, ids.size), 0)]
 

@@ -12,7 +12,7 @@ T advance(Total& total, T x, T decay) {
   if (!kDecays) return total += x;
   const Total before = total;
   // As `decayed` in carry.py.
-  if (std::isfinite(decay) || before != 0) total = x + decay * before;
+  if (decay != 0 && (std::isfinite(decay) || before != 0)) total = x + decay * before;
   else total = x;
   return before;
 }
