@@ -124,8 +124,8 @@ def segment_normalize(
     """`(x - mean) / sqrt(var + eps)` for each row, with the mean and variance of its segment.
 
     Padding gives 0, and so do equal rows when `eps` is 0. Integers give floats. `ddof` is that of
-    `segment_var`, so `var` is 0 for a segment of at most that many rows. The other arguments are
-    those of `segment_sum`.
+    `segment_var`, and a segment of at most that many rows gives 0. The other arguments are those
+    of `segment_sum`.
 
     Examples:
         >>> jaxops.segment_normalize(jnp.array([1, 5, 9, 7]), jnp.array([0, 0, 1, -1]), eps=0)
@@ -139,7 +139,7 @@ def segment_normalize(
     if offset.ndim or offset.dtype.kind == "c" or not (value is None or value >= 0):
         raise ValueError(f"{op}: eps={eps!r:.80} is not usable. Pass a real scalar, 0 or more.")
     ddof = as_int(op, "ddof", ddof, minimum=0)
-    return call.apply(_normalize, offset, shapes="rows->rows", ddof=ddof)
+    return call.apply(_normalize, offset, shapes="rows->rows", ddof=min(ddof, MAX_ROWS))
 
 
 def _count(ctx: Context, _: jax.Array, groups: Grouping) -> jax.Array:
@@ -173,12 +173,13 @@ def _normalize(
     variances = (scaled_variance(ctx.run, *pair, unit) for pair in centred.items())
     if ddof:
         rows = expand(counts.astype(unit.dtype), unit.ndim)
-        correction = where(rows > float(ddof), rows / (rows - float(ddof)).clip(1), 0)
+        correction = rows / (rows - float(ddof)).clip(1)
         variances = (variance * correction for variance in variances)
     # XLA would turn two divisions into one by `unit**2`, which leaves the dtype's range.
     squared = functools.reduce(operator.add, variances, eps / unit * (1 / unit))
-    # A lone row has a gradient of 0, but a scale of 1 / sqrt(eps) would magnify its rounding error.
-    is_flat = (squared == 0) | expand(counts == 1, squared.ndim)
+    # Up to `ddof` rows have no variance. A lone row has a gradient of 0, but a scale of
+    # 1 / sqrt(eps) would magnify its rounding error.
+    is_flat = (squared == 0) | expand(counts <= max(ddof, 1), squared.ndim)
     # 1 / std is subnormal for the largest values, and XLA would flush it to 0. 4 / std never is.
     scale = where(is_flat, 0, 4 / jnp.sqrt(where(is_flat, 1, squared))) / unit
     scaled = [part * steps.fused_broadcast(ctx, scale, groups) / 4 for part in parts]

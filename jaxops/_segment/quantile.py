@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice, concrete
-from jaxops._arrays import accumulator, exact_divmod, expand, where
+from jaxops._arrays import accumulator, exact_divmod, expand, identity, where
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Grouping, Select
 from jaxops._segment import steps
@@ -18,6 +18,7 @@ from jaxops._segment.dtypes import float_type, widen
 from jaxops._segment.layout import Shapes
 from jaxops._segment.order import sortable
 from jaxops._segment.reduction import fill_operand
+from jaxops._segment.reports import report
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
@@ -43,7 +44,8 @@ def segment_quantile(
 
     Args:
         q: a number from 0 to 1, or a vector of them, which adds a leading axis to the result. A
-            known one is the decimal that was typed. A traced one is clipped to that range.
+            known one is the decimal that was typed. A traced one outside that range gives NaN, or
+            where the result is an integer, the least value of its dtype.
         method: for a quantile between two rows: `"linear"`, `"lower"`, `"higher"`, `"midpoint"`, or
             `"nearest"`, which takes the lower of two that are as near.
         fill_value: the result of an empty segment.
@@ -102,7 +104,9 @@ def _as_levels(op: str, q: object) -> Any:
     ):
         raise TypeError(f"{op}: q has dtype {levels.dtype}. Pass real numbers from 0 to 1.")
     values = concrete(levels)
-    if values is not None and (outside := values[~((values >= 0) & (values <= 1))]).size:
+    if values is None:
+        report(f"{op}: q must be between 0 and 1.", jnp.all((levels >= 0) & (levels <= 1)))
+    elif (outside := values[~((values >= 0) & (values <= 1))]).size:
         raise ValueError(
             f"{op}: q={outside[0]} is not between 0 and 1. Pass a fraction: 0.9 for the 90th "
             "percentile."
@@ -176,9 +180,13 @@ def _quantile(
     else:
         (out,) = values_at(low if method == "lower" else high)
 
-    # A NaN level gives NaN. A NaN constant here would trip `jax.debug_nans` on every call.
-    unknown = per_feature(levels) if jnp.issubdtype(wide, jnp.floating) else fill
-    out = where(per_feature(levels != levels), unknown.astype(wide), out)
+    if fractions is None:
+        is_valid = per_feature((levels >= 0) & (levels <= 1))
+        if jnp.issubdtype(wide, jnp.floating):
+            # A NaN constant here would trip `jax.debug_nans` on every call.
+            out = where(is_valid, out, jnp.sqrt(is_valid.astype(wide) - 1))
+        else:
+            out = where(is_valid, out, identity("max", dtype))
     if jnp.issubdtype(x.dtype, jnp.floating):
         peak = steps.peak(ctx, x, groups)[..., None]
         out = where(peak != peak, peak, out)

@@ -200,6 +200,8 @@ def _value(op, rows, ddof=0, reverse=False, descending=False, decay=None):
         case "var" | "std":
             return getattr(np, op)(rows, axis=0, ddof=ddof) if len(rows) > ddof else 0
         case "normalize":
+            if len(rows) <= ddof:
+                return np.zeros_like(rows)
             return (rows - rows.mean(axis=0)) / np.sqrt(_value("var", rows, ddof) + 1e-5)
         case "logsumexp":
             return np.logaddexp.reduce(rows, axis=0)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
+from jax.experimental import checkify
 
 import jaxops
 
@@ -123,8 +124,24 @@ def test_traced_levels_and_fills():
         return levels, jaxops.segment_top_k(x, ids, k=4, fill_value=fill)[0]
 
     levels, top = results(np.float32([-1, 0.25, 7, np.nan]), 9)
-    np.testing.assert_array_equal(levels, np.float32([[0, 9], [2, 9], [8, 9], [np.nan, 9]]))
+    np.testing.assert_array_equal(levels, [[np.nan, 9], [2, 9], [np.nan, 9], [np.nan, 9]])
     np.testing.assert_array_equal(top, np.int32([[8, 4, 0, 9]]), strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "invalid"), [(np.float16, np.nan), (np.int8, -128)])
+def test_a_traced_level_out_of_range_gives_no_row(dtype, invalid, backend):
+    def lower(q):
+        x = np.array([4, 1, 8], dtype)
+        return jaxops.segment_quantile(x, [0, 0, 0], q=q, method="lower", **backend)[:, 0]
+
+    out = jax.jit(lower)(np.float32([0, 1, 50, -0.1, np.nan]))
+    np.testing.assert_array_equal(out, np.array([1, 8] + [invalid] * 3, dtype), strict=True)
+
+
+def test_checkify_reports_a_traced_level_out_of_range():
+    checked = jax.jit(checkify.checkify(lambda q: jaxops.segment_quantile([1.0], [0], q=q)))
+    assert checked(0.5)[0].get() is None
+    assert "q must be between 0 and 1" in checked(50.0)[0].get()
 
 
 def test_no_places_at_all(backend):

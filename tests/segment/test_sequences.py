@@ -244,6 +244,16 @@ def test_the_dtype_and_shape_of_decay():
         sums(np.ones((3, 2)), [0.5, 0.5])
 
 
+def test_normalize_gives_0_for_at_most_ddof_rows(backend):
+    def normalized(x):
+        return jaxops.segment_normalize(x, [0, 0, 1, 1, 1], ddof=2, **backend)
+
+    x = np.float32([1, 5, 0, 3, 6])
+    out, slopes = jax.jit(lambda x: (normalized(x), jax.vjp(normalized, x)[1](x)[0]))(x)
+    assert_close(out, [0, 0, -(0.5**0.5), 0, 0.5**0.5])
+    assert slopes[:2].tolist() == [0, 0]
+
+
 def test_normalize_with_ddof(backend):
     inputs = make_inputs()
 
