@@ -53,5 +53,18 @@ def _name(mesh: AbstractMesh) -> str:
 
 
 def _in_pallas_kernel() -> bool:
-    """Pallas has no query for this, but it turns this setting off while it traces a kernel."""
-    return not getattr(jax.config, "jax_mutable_array_checks", True)
+    """Pallas has no query for this, but it turns a setting off while it traces a kernel.
+
+    A user may have turned that off too. Then `num_programs` tells, by how it fails.
+    """
+    if getattr(jax.config, "jax_mutable_array_checks", True):
+        return False
+    from jax.experimental import pallas  # which is slow to import
+
+    try:
+        pallas.num_programs(0)
+    except (AssertionError, AttributeError):  # no kernel; the latter under `python -O`
+        return False
+    except (IndexError, ValueError):  # a kernel with no grid
+        pass
+    return True

@@ -86,3 +86,22 @@ def test_an_op_and_its_gradient_lower_for_a_tpu(name, dtype):
 def test_an_interpreted_kernel_gives_the_same_values(name):
     (call, expected), x = OPS[name], normal(SHAPE)
     assert_same_bits(in_kernel(call, interpret=True)(x), expected(x))
+
+
+@pytest.fixture
+def unchecked_refs():
+    """Turns off the setting that Pallas turns off."""
+    jax.config.update("jax_mutable_array_checks", False)
+    yield
+    jax.config.update("jax_mutable_array_checks", True)
+
+
+def test_the_users_own_setting_is_not_taken_for_a_kernel(unchecked_refs):
+    (call, expected), x = OPS["shift"], reference.random_bits(SHAPE, jnp.bfloat16)
+    assert_same_bits(call(x), expected(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"grid": (1,)}], ids=str)
+def test_a_kernel_is_found_under_that_setting(options, unchecked_refs):
+    traced = in_kernel(OPS["shift"][0], **options).trace(jax.ShapeDtypeStruct(SHAPE, jnp.bfloat16))
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
