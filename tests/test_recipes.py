@@ -121,6 +121,10 @@ def test_policy_loss(page):
     # The answers to prompt 0 score 1, 4 and 7, and those to prompt 1 score 3 and 1.
     advantages, losses = np.array([-1, 0, 1, 0.5**0.5, -(0.5**0.5)]), [0.5, 4, 7, 2, 5.5]
     np.testing.assert_allclose(page.loss, advantages @ losses / 5, rtol=1e-5)
+    with jax.numpy_dtype_promotion("standard"):
+        rewards = page.token_rewards / 1000
+        small = page.policy_loss(page.log_probs, rewards, page.ids, page.prompt_ids)
+    np.testing.assert_allclose(small, advantages @ losses / 5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -145,6 +149,28 @@ def test_mixture_of_experts(page):
             h *= (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2
             expected[token] += gates[expert] / gates[chosen].sum() * (up[expert] @ h)
     np.testing.assert_allclose(page.mixed, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("mixture", "mixed"),
+        pytest.param("attend", "attended", marks=pytest.mark.slow),
+        pytest.param("gat_v2", "messages", marks=pytest.mark.slow),
+    ],
+)
+def test_sharded_rows_on_the_default_mesh(page, name, result, quick_compiles):
+    q, k, v = np.float32([page.q, page.k, page.v])
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])):
+        rows = v[:, 0], page.features, page.sources, page.targets
+        x, features, *edges = jax.device_put(rows, jax.P("d"))
+        arguments = {
+            "mixture": (x, k[:3, 0].T, page.up, page.up.mT),
+            "attend": (q, k, v, *edges),
+            "gat_v2": (v, q, page.weights, features, *edges),
+        }
+        out = jax.jit(getattr(page, name))(*arguments[name])
+    np.testing.assert_allclose(out, getattr(page, result), atol=1e-5)
 
 
 def test_ndcg(page):
