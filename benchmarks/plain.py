@@ -1,4 +1,4 @@
-"""What a user of plain JAX writes for each op. Each takes `(x, ids, segments, is_sorted)`."""
+"""What a user of plain JAX writes. Those in `OPS` take `(x, ids, segments, is_sorted)`."""
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,16 @@ def softmax(x: jax.Array, ids: jax.Array, *how: int) -> jax.Array:
 def logsumexp(x: jax.Array, ids: jax.Array, *how: int) -> jax.Array:
     peak = segment_max(jax.lax.stop_gradient(x), ids, *how)
     return peak + jnp.log(segment_sum(jnp.exp(x - peak[ids]), ids, *how))
+
+
+def cumsum(x: jax.Array, ids: jax.Array, decay: float = 1, reverse: bool = False) -> jax.Array:
+    """The running sum within each run of equal ids."""
+
+    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return a[0] * b[0], b[1] + b[0] * a[1]
+
+    goes_on = jnp.pad(ids[1:] == ids[:-1], (0, 1) if reverse else (1, 0)).astype(x.dtype)
+    return jax.lax.associative_scan(join, (decay * goes_on, x), reverse=reverse)[1]
 
 
 def broadcast(values: jax.Array, ids: jax.Array, *_: int) -> jax.Array:

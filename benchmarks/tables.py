@@ -6,6 +6,7 @@ from benchmarks.results import RIVALS, Entry, Result, Role, Run, geometric_mean,
 
 SCALING = "scaling"  # The one suite that is not a race.
 TITLES = {
+    "everyday": "Everyday calls",
     "pooling": "Pooling",
     "odd": "Pooling, odd shapes",
     "runs": "Forward pooling, beyond the cache",
@@ -74,7 +75,7 @@ def summary(run: Run) -> str:
                     "time / limit": number(geometric_mean(r.over_limit for r in results)),
                 }
             )
-    return _table(rows)
+    return table(rows)
 
 
 def times(results: Sequence[Result]) -> str:
@@ -85,7 +86,7 @@ def times(results: Sequence[Result]) -> str:
         workload = f"{result.workload}: {result.shape}" if result.workload != last else ""
         rows.append({"workload": workload, "op": result.op} | columns(result))
         last = result.workload
-    return _table(rows)
+    return table(rows)
 
 
 def failures(run: Run) -> str:
@@ -142,7 +143,7 @@ def _speedup(value: float | None) -> str:
     return f"**{number(value)} ▼**" if value and value < 1 else number(value)
 
 
-def _table(rows: Iterable[dict[str, str]]) -> str:
+def table(rows: Iterable[dict[str, str]]) -> str:
     """Leaves out the columns that are empty throughout."""
     rows = list(rows)
     names = dict.fromkeys(name for row in rows for name in row)

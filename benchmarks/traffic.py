@@ -1,7 +1,5 @@
 """Prints what each device sends and holds, from programs compiled for many devices and not run."""
 
-import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,25 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from benchmarks import hlo
 
 DEVICES = (8, 64, 512)
-_COLLECTIVE = re.compile(r"= (.*?) (all-\w+|all-to-all|reduce-scatter|collective-permute)\(")
+_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
 
 
 def collectives(compiled: Any) -> list[tuple[str, int]]:
     """Each collective of a compiled program, with the bytes of its result on one device."""
     return [
-        (kind, math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8)
-        for types, kind in _COLLECTIVE.findall(compiled.as_text())
-        for bits, shape in re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", types)
+        (instruction.op, result.nbytes)
+        for body in hlo.Module(compiled.as_text()).computations.values()
+        for instruction in body
+        if instruction.op in _COLLECTIVES
+        for result in instruction.results
     ]
 
 
 def bytes_sent(compiled: Any) -> float:
-    """What one device sends, if each collective is a ring of all the devices."""
+    """What one device sends, if each collective is a ring of all the devices. Each trip counts."""
     n = jax.tree.leaves(compiled.input_shardings)[0].num_devices
-    shares = {"all-reduce": 2 * (n - 1) / n, "reduce-scatter": n - 1, "collective-permute": 1}
-    return sum(size * shares.get(kind, (n - 1) / n) for kind, size in collectives(compiled))
+    shares = dict.fromkeys(_COLLECTIVES, (n - 1) / n)
+    shares |= {"all-reduce": 2 * (n - 1) / n, "reduce-scatter": n - 1, "collective-permute": 1}
+    module = hlo.Module(compiled.as_text())
+    return module.total(lambda one: shares.get(one.op, 0) * hlo.nbytes(*one.results))
 
 
 def _programs(devices: int) -> Iterator[tuple[str, Any]]:

@@ -2,12 +2,14 @@
 
 import shutil
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.lax import stop_gradient
+from jax import lax
 
 import jaxops
-from benchmarks import cli, harness, report
+from benchmarks import cli, costs, estimate, everyday, harness, report
 from benchmarks.contestants import Problem
 from benchmarks.results import Entry, Result, Run
 
@@ -51,7 +53,7 @@ def test_wrong_and_failing_contestants_get_an_error_and_no_time():
     contestants = [
         problem.in_jax("wrong value", lambda x: 2 * x + 1, role="ours"),
         problem.in_jax("reference", lambda x: 2 * x),
-        problem.in_jax("wrong gradient", lambda x: x + stop_gradient(x)),
+        problem.in_jax("wrong gradient", lambda x: x + lax.stop_gradient(x)),
         problem.in_jax("nan", lambda x: 2 * x.at[3].set(jnp.nan)),
         problem.in_jax("broken", lambda x: 1 / 0),
         problem.in_jax("right", lambda x: x + x),
@@ -63,6 +65,70 @@ def test_wrong_and_failing_contestants_get_an_error_and_no_time():
         "nan": "ValueError: its value differs from reference's",
         "broken": "ZeroDivisionError: division by zero",
     }
+
+
+def test_the_tpu_count_follows_trips_and_the_cheapest_branch():
+    def program(table, ids):
+        def step(table, _):
+            return table.at[ids[:, 0]].add(1.0), None  # 5 indices
+
+        table = lax.scan(lambda table, _: lax.scan(step, table, length=3), table, length=2)[0]
+        return lax.cond(ids[0, 0] > 0, lambda: table[ids].sum(), lambda: table[ids[0]].sum())
+
+    table, ids = jnp.ones((9, 2)), jnp.ones((5, 7), np.int32)
+    assert costs.tpu_indices(program, table, ids) == 2 * 3 * 5 + 7
+    assert costs.tpu_indices(lambda table, ids: table[ids, ids], table, ids) == 5 * 7
+    with pytest.raises(ValueError, match="no fixed number of trips"):
+        costs.tpu_indices(lambda i: lax.fori_loop(0, i[0, 0], lambda _, j: j[j[:, 0]], i), ids)
+
+
+def test_the_bytes_of_a_collective_count_once_for_each_trip():
+    def program(x):
+        return lax.fori_loop(0, 5, lambda _, x: x * x.sum(0, keepdims=True), x)
+
+    all_reduce = 2 * 7 / 8 * 100 * 4
+    assert costs.bytes_sent(program, jnp.ones((16, 100))) == 5 * all_reduce
+
+
+def test_the_estimate_command_prints_and_writes_ratios(tmp_path, capsys, monkeypatch):
+    def call(op, ours, plain):
+        def forms(count):
+            return lambda x, ids: x[ids[:count]].sum() if count else x.sum()
+
+        arrays = jnp.ones(8), jnp.ones(8, np.int32)
+        return everyday.Call("rows", "8", op, lambda: arrays, forms(ours), forms(plain))
+
+    calls = [call("more", 8, 2), call("same", 3, 3), call("none", 2, 0), call("unasked", 1, 1)]
+    monkeypatch.setattr(everyday, "calls", lambda: calls)
+    path = tmp_path / "table.md"
+    assert estimate.main(["--reports", "tpu", "--cells", "e;", f"--markdown={path}"]) == 0
+    assert "geometric mean 2.00, worst ∞ (rows/none)" in capsys.readouterr().out
+    assert path.read_text(encoding="utf-8").splitlines()[2:] == [
+        "| rows: more | 4.00 |",
+        "| rows: same | 1.00 |",
+        "| rows: none | ∞ |",
+        "| **geometric mean** | 2.00 |",
+        "| **worst** | ∞ |",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [*everyday.calls(most_values=2**18), everyday.edge_function(8, 100, 10)],
+    ids=lambda call: call.name,
+)
+def test_an_everyday_call_gives_what_its_plain_form_gives(call):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        arguments = jax.jit(call.arguments)()
+        ours, plain = (jax.jit(call.program(f))(*arguments) for f in (call.ours, call.plain))
+    assert len(ours) == 1 + call.gradients
+    for actual, expected in zip(ours, plain, strict=True):
+        assert actual.dtype == expected.dtype
+        tolerance = 1e-2 if actual.dtype == jnp.bfloat16 else 1e-4
+        actual, expected = (np.asarray(a, np.float32) for a in (actual, expected))
+        largest = expected[np.isfinite(expected)].max()
+        np.testing.assert_allclose(actual, expected, atol=tolerance * largest, equal_nan=False)
 
 
 @pytest.fixture

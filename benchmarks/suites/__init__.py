@@ -6,6 +6,7 @@ from benchmarks.harness import Workload
 from benchmarks.suites import (
     calls,
     devices,
+    everyday,
     gather,
     messages,
     models,
@@ -19,6 +20,7 @@ from benchmarks.suites import (
 )
 
 SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
+    "everyday": everyday.workloads,
     "pooling": pooling.sorted_ids,
     "odd": pooling.odd_shapes,
     "runs": pooling.forward_runs,

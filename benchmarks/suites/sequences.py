@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from benchmarks import plain
 from benchmarks.contestants import Contestant, Problem
 from benchmarks.data import enlarged, noise, op_name
 from benchmarks.harness import Cell, Workload
@@ -28,24 +29,18 @@ def workloads(scale: float) -> Iterator[Workload]:
 
 
 def _contestants(shape: tuple[int, int], op: str, backward: bool) -> list[Contestant]:
-    is_return = op == "discounted return"
+    how: dict[str, Any] = {"decay": 0.99, "reverse": True} if op == "discounted return" else {}
 
     def ours(x: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
         documents = jaxops.Segments.from_packed(ids, 64)
         if op == "positions":
             return jaxops.segment_positions(documents, **options)
-        options |= {"decay": 0.99, "reverse": True} if is_return else {}
-        return jaxops.segment_cumsum(x, documents, **options)
+        return jaxops.segment_cumsum(x, documents, **how, **options)
 
     def scanned(x: jax.Array, ids: jax.Array) -> jax.Array:
-        def join(a: Any, b: Any) -> Any:
-            return a[0] * b[0], b[1] + b[0] * a[1]
-
-        x = jnp.ones_like(ids) if op == "positions" else x
-        goes_on = jnp.pad(ids[1:] == ids[:-1], (0, 1) if is_return else (1, 0)).astype(x.dtype)
-        pair = (0.99 * goes_on if is_return else goes_on, x)
-        sums = jax.lax.associative_scan(join, pair, reverse=is_return)[1]
-        return sums - 1 if op == "positions" else sums
+        if op == "positions":
+            return plain.cumsum(jnp.ones_like(ids), ids) - 1
+        return plain.cumsum(x, ids, **how)
 
     starts = np.random.default_rng(0).random(shape) < 1 / DOCUMENT
     ids = jnp.asarray(starts.cumsum(1), np.int32)

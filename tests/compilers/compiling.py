@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import pathlib
 import re
 from typing import NamedTuple
 
@@ -11,19 +10,8 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-H100 = """
-platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472 l2_cache_size: 52428800
-  device_memory_size: 84942979072 memory_bandwidth: 3352320000000
-  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
-  dnn_version: "9.10.0" cub_version: "3.1.2"
-}"""
+from benchmarks import compilers
+
 TPU_SETTINGS = {
     "TPU_SKIP_MDS_QUERY": "1",  # or libtpu asks a cloud's metadata server what machine this is
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -54,23 +42,12 @@ def device(name):
             pytest.skip('needs the TPU compiler: pip install "jax[tpu]"')
         assert os.environ["TPU_SKIP_MDS_QUERY"] == "1"
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
-    from jax._src import xla_bridge  # the public call refuses a platform that has no device
-
-    for folder in importlib.util.find_spec("nvidia").submodule_search_locations:
-        for ptxas in pathlib.Path(folder).glob("*/bin/ptxas"):
-            os.environ["PATH"] = f"{ptxas.parent}{os.pathsep}{os.environ['PATH']}"
-    jax.devices()
-    topology = xla_bridge._topology_factories["cuda"]("", target_config=H100, topology="1x1x1")
-    return topology._make_compile_only_devices()[0]
+    return compilers.h100()
 
 
 def cost(name, function, *arguments):
     """Compiles `function` for the "H100" or the "v5e", given its arguments' shapes and dtypes."""
-    placed = jax.NamedSharding(jax.sharding.Mesh([device(name)], ("device",)), jax.P())
-    types = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed), arguments
-    )
-    compiled = jax.jit(function).lower(*types).compile()
+    compiled = compilers.lowered_for(device(name), function, *arguments).compile()
     text = compiled.as_text()
 
     def count(op):

@@ -30,10 +30,11 @@ ROOT = pathlib.Path(__file__).parents[2]
 SUITES = ("pooling", "gather", "softmax", "dot", "unsorted", "bfloat16", "odd")
 SUITES += ("shuffle", "shift", "models")
 SUITE_SECONDS = 100  # so that the timings leave a third of half an hour to the long tests
+EVERYDAY_SECONDS = 240
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # One allocation for each array, so that an overrun lands outside it.
 SANITIZED = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-ON = {"JAXOPS_CUDA": "1"}
+ON, OFF = {"JAXOPS_CUDA": "1"}, {"JAXOPS_CUDA": "0"}
 UNFINISHED = "not finished"
 
 
@@ -51,6 +52,12 @@ def phases(rehearse, timings):
     python = [sys.executable, "-m"]
     launching = [*python, "tests.cuda.launching", "emulator" if rehearse else "card"]
     scale = ["--scale=0.001"] * rehearse
+    seconds = ["--seconds=0.001"] * rehearse
+    # What every GPU user gets comes first, and needs no kernel of ours.
+    everyday = [*python, "benchmarks", "everyday", "--contestants", "ours", "peer", *scale]
+    everyday += [*seconds, f"--save={timings}"]
+    yield [Piece("time-everyday", everyday, OFF, seconds=EVERYDAY_SECONDS, is_timing=True)]
+
     build = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-isystem"]
     build += [jax.ffi.include_dir(), "jaxops/csrc/cuda/launcher.cc", "-ldl"]
     yield [Piece("build", [*build, "-o", "jaxops/_backends/cuda/_launcher.so"], is_gate=True)]
@@ -60,7 +67,7 @@ def phases(rehearse, timings):
 
     for suite in SUITES:
         command = [*(python if suite in WITHOUT_KERNELS else launching), "benchmarks", suite]
-        command += [*scale, *["--seconds=0.001"] * rehearse, f"--save={timings}"]
+        command += [*scale, *seconds, f"--save={timings}"]
         yield [Piece(f"time-{suite}", command, ON, seconds=SUITE_SECONDS, is_timing=True)]
 
     side_by_side = []

@@ -36,7 +36,7 @@ def test_the_pieces_cover_the_tests_and_come_in_order_of_value(capsys):
     names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
     files = {f"tests/{folder}/test_values.py" for folder in ("cuda", "segment")}
     assert files <= set(names) and set(card.SUITES) <= set(SUITES)
-    assert names[:4] == ["build", "check", "short", "time-pooling"]
+    assert names[:5] == ["time-everyday", "build", "check", "short", "time-pooling"]
     assert names.index("time-models") < names.index("memcheck") < min(map(names.index, files))
 
 
@@ -86,9 +86,9 @@ def test_a_piece_that_is_stopped_leaves_no_process_behind(tmp_path):
 
 @pytest.fixture
 def built(monkeypatch):
-    """Leaves out the build, which would overwrite the launcher that this process has loaded."""
+    """Starts after the build, which would overwrite the launcher that this process has loaded."""
     phases = card.phases
-    monkeypatch.setattr(card, "phases", lambda *options: list(phases(*options))[1:])
+    monkeypatch.setattr(card, "phases", lambda *options: list(phases(*options))[2:])
 
 
 @pytest.mark.emulated
