@@ -6,10 +6,10 @@ from typing import TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
-from jaxops._arguments import as_array, as_choice, as_int, concrete, read_array
+from jaxops._arguments import as_array, as_choice, as_flag, as_int, concrete, read_array
 from jaxops._dispatch import Context, Sharding
 from jaxops._segment import segments
 
@@ -20,9 +20,12 @@ __all__ = [
     "Sharding",
     "as_array",
     "as_choice",
+    "as_flag",
     "as_int",
     "as_rows",
     "as_segments",
+    "check_options",
+    "check_parameters",
     "concrete",
     "context",
     "read_array",
@@ -39,6 +42,33 @@ class Options(TypedDict):
     implementation: str | None
     deterministic: bool
     out_sharding: Sharding
+
+
+def check_options(layer: str, implementation: str | None, deterministic: bool) -> None:
+    if implementation is not None:
+        as_choice(layer, "implementation", implementation, ("xla", "native"))
+    as_flag(layer, "deterministic", deterministic)
+
+
+def check_parameters(
+    layer: str, dtype: DTypeLike | None, param_dtype: DTypeLike, **initialisers: object
+) -> None:
+    """Checks the settings that every layer with parameters has."""
+    for name, value in {"dtype": dtype, "param_dtype": param_dtype}.items():
+        try:
+            is_numeric = value is None or jnp.issubdtype(np.dtype(value), jnp.number)
+        except (TypeError, ValueError):
+            is_numeric = False
+        if not is_numeric:
+            raise TypeError(
+                f"{layer}: {name}={value!r} is no dtype of numbers. Pass jnp.float32 or the like."
+            )
+    for name, initialiser in initialisers.items():
+        if not callable(initialiser):
+            raise TypeError(
+                f"{layer}: {name}={initialiser!r:.80} is not a function. Pass one of "
+                "(key, shape, dtype), such as those of jax.nn.initializers."
+            )
 
 
 def unsharded(options: Options) -> Options:

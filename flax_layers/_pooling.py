@@ -40,6 +40,22 @@ class Reduce(Protocol):
     def reduce(self) -> str | Sequence[str]: ...
 
 
+def check_count(layer: str, num_segments: int | None) -> None:
+    if num_segments is not None:
+        as_int(layer, "num_segments", num_segments, minimum=0)
+
+
+def check_pool(layer: Pool) -> None:
+    """Checks `SegmentPool`'s settings. Whether `fill_value` fits depends on the input's dtype."""
+    as_choice("SegmentPool", "pooltype", layer.pooltype, ("SUM", "MEAN", "MAX", "MIN"))
+    as_choice("SegmentPool", "ties", layer.ties, ("all", "split", "first"))
+    check_count("SegmentPool", layer.num_segments)
+    if layer.fill_value is not None and (
+        shape := read_array("SegmentPool", "fill_value", layer.fill_value).shape
+    ):
+        raise ValueError(f"SegmentPool: fill_value has shape {shape}. Pass a scalar.")
+
+
 def segment_pool(
     layer: Pool, x: ArrayLike, segment_ids: Ids, num_segments: int | None, options: Options
 ) -> jax.Array:

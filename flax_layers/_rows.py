@@ -11,6 +11,7 @@ from flax_layers._arguments import (
     Ids,
     Options,
     as_array,
+    as_flag,
     as_int,
     as_rows,
     as_segments,
@@ -18,7 +19,7 @@ from flax_layers._arguments import (
     unsharded,
 )
 from flax_layers._dtypes import common_dtype, working_dtype
-from jaxops._segment.products import multiply
+from jaxops._segment.products import as_precision, multiply
 
 # Each segment's matrix starts as the kernel of a dense layer does.
 matrices_init = jax.nn.initializers.lecun_normal(batch_axis=0)
@@ -57,6 +58,12 @@ def matrices_shape(num_segments: int, in_features: int, features: int) -> tuple[
     """Checks `SegmentDense`'s sizes and returns the shape of its kernel."""
     sizes = {"num_segments": num_segments, "in_features": in_features, "features": features}
     return tuple(as_int("SegmentDense", name, size, minimum=1) for name, size in sizes.items())
+
+
+def check_product(use_bias: bool, precision: jax.lax.PrecisionLike) -> None:
+    as_flag("SegmentDense", "use_bias", use_bias)
+    if precision is not None:
+        as_precision("SegmentDense", precision)
 
 
 def segment_dense(

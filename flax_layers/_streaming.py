@@ -1,11 +1,8 @@
 """What `StreamingTemporalShift` checks and computes, for both flavours of Flax."""
 
-import functools
-from collections.abc import Hashable
 from typing import Protocol
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
 import jaxops
@@ -39,18 +36,8 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the shifted frame and the next cache. `restart` says how to get a cache that fits."""
     _check_rank(layer, frame)
-    out, fold = checked_step(_OP, restart, frame, cache, layer.data_format, reset, active)
-    # `checked_step` trusts the cache's width, so check it against this layer's settings.
-    settings = layer.shift_ratio, layer.data_format, layer.convention
-    hashable = all(isinstance(setting, Hashable) for setting in settings)
-    expected = (_cache_shape if hashable else _cache_shape.__wrapped__)(out.shape, *settings)
-    if fold.shape != expected:
-        raise ValueError(
-            f"StreamingTemporalShift: the cache has shape {fold.shape}, but shift_ratio="
-            f"{layer.shift_ratio} and convention={layer.convention!r} call for {expected} with a "
-            f"frame of shape {out.shape}, so it was made with other settings. {restart}"
-        )
-    return out, fold
+    settings = layer.shift_ratio, layer.convention
+    return checked_step(_OP, restart, frame, cache, layer.data_format, reset, active, settings)
 
 
 def _check_rank(layer: Stream, frame: ArrayLike) -> None:
@@ -66,15 +53,3 @@ def _check_rank(layer: Stream, frame: ArrayLike) -> None:
             f"4, and shape {shape} could be a frame or a chunk of frames. Pass a layout in "
             f'letters, such as "{chunk}" for a chunk or "{one}" for one frame.'
         )
-
-
-@functools.lru_cache(maxsize=256)
-def _cache_shape(
-    frame_shape: tuple[int, ...], shift_ratio: float, data_format: str, convention: str
-) -> tuple[int, ...]:
-    def start(frame: jax.Array) -> jax.Array:
-        return jaxops.init_shift_cache(
-            frame, shift_ratio, data_format=data_format, convention=convention
-        )
-
-    return jax.eval_shape(start, jax.ShapeDtypeStruct(frame_shape, np.float32)).shape

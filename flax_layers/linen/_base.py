@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 
-from flax_layers._arguments import Options, Sharding
+from flax_layers._arguments import Options, Sharding, check_options
 
 
 class SegmentLayer(nn.Module, kw_only=True):
@@ -10,6 +10,10 @@ class SegmentLayer(nn.Module, kw_only=True):
 
     implementation: str | None = None
     deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        check_options(type(self).__name__, self.implementation, self.deterministic)
+        super().__post_init__()
 
     @nn.nowrap
     def _options(self, out_sharding: Sharding) -> Options:

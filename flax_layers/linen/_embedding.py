@@ -6,7 +6,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _embedding
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.linen._base import SegmentLayer
 
 
@@ -44,6 +44,9 @@ class EmbeddingBag(SegmentLayer):
     def __post_init__(self) -> None:
         self.num_embeddings, self.features, self.mode, self.padding_idx = _embedding.check_settings(
             self.num_embeddings, self.features, self.mode, self.padding_idx
+        )
+        check_parameters(
+            "EmbeddingBag", self.dtype, self.param_dtype, embedding_init=self.embedding_init
         )
         super().__post_init__()
 

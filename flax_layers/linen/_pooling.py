@@ -9,7 +9,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _pooling
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.linen._base import SegmentLayer
 
 
@@ -33,6 +33,10 @@ class SegmentPool(SegmentLayer):
     num_segments: int | None = None
     fill_value: float = 0
     ties: str = "all"
+
+    def __post_init__(self) -> None:
+        _pooling.check_pool(self)
+        super().__post_init__()
 
     def __call__(
         self,
@@ -64,6 +68,7 @@ class SegmentReduce(SegmentLayer):
     num_segments: int | None = None
 
     def __post_init__(self) -> None:
+        _pooling.check_count("SegmentReduce", self.num_segments)
         self.reduce = _pooling.reduction_names(self.reduce)
         super().__post_init__()
 
@@ -107,6 +112,9 @@ class AttentionPool(SegmentLayer):
 
     def __post_init__(self) -> None:
         self.in_features, self.num_heads = _pooling.kernel_shape(self.in_features, self.num_heads)
+        check_parameters(
+            "AttentionPool", self.dtype, self.param_dtype, kernel_init=self.kernel_init
+        )
         super().__post_init__()
 
     @nn.compact

@@ -8,7 +8,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _rows
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.linen._base import SegmentLayer
 
 
@@ -41,6 +41,13 @@ class SegmentNorm(SegmentLayer):
 
     def __post_init__(self) -> None:
         self.features, self.epsilon = _rows.norm_settings(self.features, self.epsilon)
+        check_parameters(
+            "SegmentNorm",
+            self.dtype,
+            self.param_dtype,
+            scale_init=self.scale_init,
+            bias_init=self.bias_init,
+        )
         super().__post_init__()
 
     @nn.compact
@@ -93,6 +100,14 @@ class SegmentDense(SegmentLayer):
     def __post_init__(self) -> None:
         shape = _rows.matrices_shape(self.num_segments, self.in_features, self.features)
         self.num_segments, self.in_features, self.features = shape
+        check_parameters(
+            "SegmentDense",
+            self.dtype,
+            self.param_dtype,
+            kernel_init=self.kernel_init,
+            bias_init=self.bias_init,
+        )
+        _rows.check_product(self.use_bias, self.precision)
         super().__post_init__()
 
     @nn.compact

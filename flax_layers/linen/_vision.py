@@ -5,7 +5,7 @@ import jax
 from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers import _streaming
+from flax_layers import _streaming, _vision
 from flax_layers._arguments import Ids, concrete, read_array
 
 
@@ -24,6 +24,10 @@ class ChannelShuffle(nn.Module):
     groups: int
     data_format: str = "channels_last"
 
+    def __post_init__(self) -> None:
+        _vision.check_shuffle("ChannelShuffle", self.groups, self.data_format)
+        super().__post_init__()
+
     def __call__(self, x: ArrayLike) -> jax.Array:
         return jaxops.channel_shuffle(x, self.groups, self.data_format)
 
@@ -38,6 +42,10 @@ class ChannelUnshuffle(nn.Module):
 
     groups: int
     data_format: str = "channels_last"
+
+    def __post_init__(self) -> None:
+        _vision.check_shuffle("ChannelUnshuffle", self.groups, self.data_format)
+        super().__post_init__()
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return jaxops.channel_unshuffle(x, self.groups, self.data_format)
@@ -60,6 +68,10 @@ class PixelShuffle(nn.Module):
     data_format: str = "channels_last"
     convention: str = "torch"
 
+    def __post_init__(self) -> None:
+        _vision.check_pixels("PixelShuffle", self.factor, self.data_format, self.convention)
+        super().__post_init__()
+
     def __call__(self, x: ArrayLike) -> jax.Array:
         return jaxops.pixel_shuffle(x, self.factor, self.data_format, convention=self.convention)
 
@@ -75,6 +87,10 @@ class PixelUnshuffle(nn.Module):
     factor: int
     data_format: str = "channels_last"
     convention: str = "torch"
+
+    def __post_init__(self) -> None:
+        _vision.check_pixels("PixelUnshuffle", self.factor, self.data_format, self.convention)
+        super().__post_init__()
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return jaxops.pixel_unshuffle(x, self.factor, self.data_format, convention=self.convention)
@@ -101,6 +117,17 @@ class TemporalShift(nn.Module):
     data_format: str = "channels_last"
     convention: str = "paddle"
     causal: bool = False
+
+    def __post_init__(self) -> None:
+        _vision.check_shift(
+            "TemporalShift",
+            self.seg_num,
+            self.shift_ratio,
+            self.data_format,
+            self.convention,
+            self.causal,
+        )
+        super().__post_init__()
 
     def __call__(self, x: ArrayLike, segment_ids: Ids | None = None) -> jax.Array:
         """Shifts clips. `segment_ids` names each frame's clip, if they are packed or padded."""
@@ -133,6 +160,17 @@ class StreamingTemporalShift(nn.Module):
     data_format: str = "channels_last"
     convention: str = "paddle"
 
+    def __post_init__(self) -> None:
+        _vision.check_shift(
+            "StreamingTemporalShift",
+            None,
+            self.shift_ratio,
+            self.data_format,
+            self.convention,
+            True,
+        )
+        super().__post_init__()
+
     @nn.compact
     def __call__(
         self, frame: ArrayLike, reset: ArrayLike | None = None, active: ArrayLike | None = None
@@ -160,9 +198,15 @@ class StreamingTemporalShift(nn.Module):
     def _new_cache(self, frame: ArrayLike, reset: ArrayLike | None) -> jax.Array:
         op, cache = "StreamingTemporalShift", _streaming.new_cache(self, frame)
         flags = None if reset is None else concrete(read_array(op, "reset", reset))
-        if not self.is_initializing() and (flags is None or not flags.all()):
-            raise ValueError(
-                f'{op}: there is no "cache" collection, so the frame before this one is lost. Pass '
-                "on the cache from init or from the last apply, or reset=True to start a stream."
+        if self.is_initializing() or (flags is not None and flags.all()):
+            return cache
+        fix = "Or pass reset=True to start a stream."
+        if reset is not None and flags is None:
+            fix = (
+                "Only a reset that is known to be True starts a stream without one, and reset is "
+                "traced here: list it in the static_argnums of nn.remat or jit."
             )
-        return cache
+        raise ValueError(
+            f'{op}: there is no "cache" collection, so the frame before this one is lost. Pass on '
+            f"the cache from init or from the last apply. {fix}"
+        )

@@ -2,13 +2,14 @@
 
 from flax import nnx
 
-from flax_layers._arguments import Options, Sharding
+from flax_layers._arguments import Options, Sharding, check_options
 
 
 class SegmentLayer(nnx.Module):
     """Holds the keywords that a segment layer passes to its ops."""
 
     def __init__(self, implementation: str | None, deterministic: bool) -> None:
+        check_options(type(self).__name__, implementation, deterministic)
         self.implementation = implementation
         # `train()` and `eval()` overwrite every attribute named `deterministic`, for dropout.
         self.reproducible = deterministic

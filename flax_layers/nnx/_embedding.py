@@ -7,7 +7,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _embedding
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.nnx._base import SegmentLayer
 
 
@@ -39,6 +39,7 @@ class EmbeddingBag(SegmentLayer):
         super().__init__(implementation, deterministic)
         settings = _embedding.check_settings(num_embeddings, features, mode, padding_idx)
         self.num_embeddings, self.features, self.mode, self.padding_idx = settings
+        check_parameters("EmbeddingBag", dtype, param_dtype, embedding_init=embedding_init)
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.embedding = nnx.Param(embedding_init(rngs.params(), settings[:2], param_dtype))

@@ -9,7 +9,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _pooling
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.nnx._base import SegmentLayer
 
 
@@ -36,6 +36,7 @@ class SegmentPool(SegmentLayer):
         self.num_segments = num_segments
         self.fill_value = fill_value
         self.ties = ties
+        _pooling.check_pool(self)
 
     def __call__(
         self,
@@ -67,6 +68,7 @@ class SegmentReduce(SegmentLayer):
         deterministic: bool = False,
     ) -> None:
         super().__init__(implementation, deterministic)
+        _pooling.check_count("SegmentReduce", num_segments)
         self.reduce = _pooling.reduction_names(reduce)
         self.num_segments = num_segments
 
@@ -106,6 +108,7 @@ class AttentionPool(SegmentLayer):
     ) -> None:
         super().__init__(implementation, deterministic)
         self.in_features, self.num_heads = shape = _pooling.kernel_shape(in_features, num_heads)
+        check_parameters("AttentionPool", dtype, param_dtype, kernel_init=kernel_init)
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))

@@ -8,7 +8,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_layers import _rows
-from flax_layers._arguments import Ids, Sharding
+from flax_layers._arguments import Ids, Sharding, check_parameters
 from flax_layers.nnx._base import SegmentLayer
 
 
@@ -37,6 +37,9 @@ class SegmentNorm(SegmentLayer):
     ) -> None:
         super().__init__(implementation, deterministic)
         self.features, self.epsilon = _rows.norm_settings(features, epsilon)
+        check_parameters(
+            "SegmentNorm", dtype, param_dtype, scale_init=scale_init, bias_init=bias_init
+        )
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.scale = nnx.Param(scale_init(rngs.params(), (self.features,), param_dtype))
@@ -85,6 +88,10 @@ class SegmentDense(SegmentLayer):
         shape = _rows.matrices_shape(num_segments, in_features, features)
         self.num_segments, self.in_features, self.features = shape
         self.use_bias = use_bias
+        check_parameters(
+            "SegmentDense", dtype, param_dtype, kernel_init=kernel_init, bias_init=bias_init
+        )
+        _rows.check_product(use_bias, precision)
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.precision = precision

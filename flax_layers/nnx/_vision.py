@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
-from flax_layers import _streaming
+from flax_layers import _streaming, _vision
 from flax_layers._arguments import Ids, Sharding
 
 
@@ -21,6 +21,7 @@ class ChannelShuffle(nnx.Module):
     """
 
     def __init__(self, groups: int, data_format: str = "channels_last") -> None:
+        _vision.check_shuffle("ChannelShuffle", groups, data_format)
         self.groups = groups
         self.data_format = data_format
 
@@ -37,6 +38,7 @@ class ChannelUnshuffle(nnx.Module):
     """
 
     def __init__(self, groups: int, data_format: str = "channels_last") -> None:
+        _vision.check_shuffle("ChannelUnshuffle", groups, data_format)
         self.groups = groups
         self.data_format = data_format
 
@@ -55,6 +57,7 @@ class PixelShuffle(nnx.Module):
     def __init__(
         self, factor: int, data_format: str = "channels_last", convention: str = "torch"
     ) -> None:
+        _vision.check_pixels("PixelShuffle", factor, data_format, convention)
         self.factor = factor
         self.data_format = data_format
         self.convention = convention
@@ -74,6 +77,7 @@ class PixelUnshuffle(nnx.Module):
     def __init__(
         self, factor: int, data_format: str = "channels_last", convention: str = "torch"
     ) -> None:
+        _vision.check_pixels("PixelUnshuffle", factor, data_format, convention)
         self.factor = factor
         self.data_format = data_format
         self.convention = convention
@@ -99,6 +103,7 @@ class TemporalShift(nnx.Module):
         convention: str = "paddle",
         causal: bool = False,
     ) -> None:
+        _vision.check_shift("TemporalShift", seg_num, shift_ratio, data_format, convention, causal)
         self.seg_num = seg_num
         self.shift_ratio = shift_ratio
         self.data_format = data_format
@@ -132,6 +137,9 @@ class StreamingTemporalShift(nnx.Module):
         data_format: str = "channels_last",
         convention: str = "paddle",
     ) -> None:
+        _vision.check_shift(
+            "StreamingTemporalShift", None, shift_ratio, data_format, convention, True
+        )
         self.shift_ratio = shift_ratio
         self.data_format = data_format
         self.convention = convention

@@ -157,7 +157,7 @@ def multiply(
         shapes="rows->rows",
         contracts=True,
         dtype=_result_type(call, dtype, preferred_element_type),
-        precision=_as_precision(op, precision),
+        precision=as_precision(op, precision),
     )
 
 
@@ -196,7 +196,7 @@ def _result_type(call: Call, operands: np.dtype, preferred: DTypeLike | None) ->
         return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _as_precision(op: str, value: Any) -> jax.lax.PrecisionLike:
+def as_precision(op: str, value: Any) -> jax.lax.PrecisionLike:
     """Reads `jax.default_matmul_precision` now. The product is only traced at lowering."""
     value = jax.config.values["jax_default_matmul_precision"] if value is None else value
     if isinstance(value, str):

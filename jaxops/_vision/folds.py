@@ -7,14 +7,23 @@ import numbers
 import jax
 import numpy as np
 
-CONVENTIONS = ("paddle", "mit")
+from jaxops._arguments import as_choice
+
+
+def read_folds(
+    op: str, shift_ratio: object, convention: object, causal: object
+) -> tuple[float, str]:
+    """Checks the settings of a shift, and returns its ratio and convention."""
+    name = as_choice(op, "convention", convention, ("paddle", "mit"))
+    if not isinstance(causal, bool | np.bool_):
+        raise TypeError(f"{op}: causal={causal!r} is not a static bool. Pass True or False.")
+    return _as_ratio(op, shift_ratio, 1 if causal else 0.5), name
 
 
 def fold_edges(
-    op: str, channels: int, shift_ratio: object, convention: str, causal: bool = False
+    op: str, channels: int, ratio: float, convention: str, causal: bool = False
 ) -> tuple[int, int]:
     """Returns the channels at which the two folds end. A causal shift's second is empty."""
-    ratio = _as_ratio(op, shift_ratio, 1 if causal else 0.5)
     if jax.export.is_symbolic_dim(channels):
         raise ValueError(
             f"{op}: the number of channels is the symbolic size {channels}, but the folds "

@@ -11,11 +11,16 @@ from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_choice, as_int
 from jaxops._arrays import MAX_ROWS, is_symbolic
-from jaxops._vision.layout import Layout, channels_last_hint, read_layout
+from jaxops._vision.layout import NAMED, Layout, channels_last_hint, read_layout, read_letters
 from jaxops._vision.linear import linear_op
 from jaxops._vision.meshes import unsplit
 from jaxops._vision.movement import transpose
 from jaxops._vision.platforms import Platform, find_platform
+
+_NEEDS_AXES = (
+    "needs one height axis and one width axis. Pass a data_format with one H and one W, such as "
+    '"NCHW", "NHWC" or "CHW".'
+)
 
 
 def pixel_shuffle(
@@ -173,30 +178,35 @@ def _pixel_shuffle(move: _Pixels, x: jax.Array) -> jax.Array:
     return _op(move, None, unsplit(x, *uneven))
 
 
+def read_settings(op: str, factor: int, data_format: str, convention: str) -> tuple[int, str, str]:
+    """Checks what needs no array, and returns it with the format in capitals."""
+    letters = read_letters(op, data_format)
+    if letters not in NAMED and not letters.count("H") == letters.count("W") == 1:
+        raise ValueError(f'{op}: data_format="{data_format}" {_NEEDS_AXES}')
+    convention = as_choice(op, "convention", convention, ("torch", "tensorflow"))
+    return as_int(op, "factor", factor, minimum=1), letters, convention
+
+
 def _check(
     op: str, x: ArrayLike, factor: int, data_format: str, convention: str
 ) -> tuple[jax.Array, Layout, _Pixels]:
     array = as_array(op, "x", x)
     layout = read_layout(op, "x", array.shape, data_format)
-    factor = as_int(op, "factor", factor, minimum=1)
+    factor, letters, convention = read_settings(op, factor, data_format, convention)
     # Any factor divides an axis of size 0, so an empty array needs its own limit.
     if not is_symbolic(factor, *array.shape) and array.size == 0 and factor**2 > MAX_ROWS:
         raise ValueError(
             f"{op}: factor={factor} asks for squares of {factor**2} pixels, above the limit of "
             "2^31 - 1. Pass a smaller factor."
         )
-    convention = as_choice(op, "convention", convention, ("torch", "tensorflow"))
-    letters, rank = data_format.upper(), array.ndim
+    rank = array.ndim
     if letters == "CHANNELS_FIRST" and rank >= 4:
         height, width = rank - 2, rank - 1
     elif letters == "CHANNELS_LAST" and rank >= 3:
         height, width = rank - 3, rank - 2
-    elif letters.count("H") == letters.count("W") == 1:
+    elif letters not in NAMED:
         height, width = letters.index("H"), letters.index("W")
     else:
-        raise ValueError(
-            f"{op}: {layout.description} needs one height axis and one width axis. Pass a "
-            'data_format with one H and one W, such as "NCHW", "NHWC" or "CHW".'
-        )
+        raise ValueError(f"{op}: {layout.description} {_NEEDS_AXES}")
     platform = find_platform(array, layout.channel)
     return array, layout, _Pixels(layout.channel, height, width, factor, convention, platform)

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice
+from jaxops._arguments import as_array
 from jaxops._arrays import is_symbolic
 from jaxops._segment.segments import Segments
 from jaxops._vision.clips import read_clips
-from jaxops._vision.folds import CONVENTIONS, fold_edges
+from jaxops._vision.folds import fold_edges, read_folds
 from jaxops._vision.layout import read_layout
 from jaxops._vision.movement import Ids, movement
 from jaxops._vision.platforms import Platform, find_platform
@@ -75,10 +75,8 @@ def temporal_shift(
     x = as_array(op, "x", x)
     layout = read_layout(op, "x", x.shape, data_format)
     frames, ids, id_axes = read_clips(op, x.shape, layout, seg_num, segment_ids)
-    convention = as_choice(op, "convention", convention, CONVENTIONS)
-    if not isinstance(causal, bool | np.bool_):
-        raise TypeError(f"{op}: causal={causal!r} is not a static bool. Pass True or False.")
-    edges = fold_edges(op, x.shape[layout.channel], shift_ratio, convention, bool(causal))
+    ratio, convention = read_folds(op, shift_ratio, convention, causal)
+    edges = fold_edges(op, x.shape[layout.channel], ratio, convention, bool(causal))
     delay = 1 if causal or convention == "paddle" else -1
     time = layout.time or 0
     move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, find_platform(x, time))

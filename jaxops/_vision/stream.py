@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice
+from jaxops._arguments import as_array
 from jaxops._autodiff import vary_together
 from jaxops._vision.exchange import Exchange, Flags, exchange
-from jaxops._vision.folds import CONVENTIONS, fold_edges
+from jaxops._vision.folds import fold_edges, read_folds
 from jaxops._vision.layout import Layout, read_layout
 from jaxops._vision.meshes import sharded_like, unsplit
 from jaxops._vision.platforms import find_platform
@@ -49,8 +49,7 @@ def init_shift_cache(
     if isinstance(frame, jax.ShapeDtypeStruct):
         frame = jnp.zeros(frame.shape, frame.dtype, device=frame.sharding)
     frame, layout = _read_frame(op, frame, data_format)
-    convention = as_choice(op, "convention", convention, CONVENTIONS)
-    fold, _ = fold_edges(op, frame.shape[layout.channel], shift_ratio, convention, causal=True)
+    fold = _fold(op, frame, layout, shift_ratio, convention)
     head = lax.slice_in_dim(unsplit(frame, layout.channel, layout.time), 0, fold, 1, layout.channel)
     if layout.time is not None and frame.shape[layout.time] == 0:
         head = jnp.zeros_like(head, shape=_without(head.shape, layout.time))
@@ -109,10 +108,14 @@ def checked_step(
     data_format: str,
     reset: ArrayLike | None,
     active: ArrayLike | None,
+    settings: tuple[float, str] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`temporal_shift_step` under the caller's own name. `fix` says how to get a fitting cache."""
+    """`temporal_shift_step` under the caller's own name. `fix` says how to get a fitting cache.
+
+    `settings` are a `shift_ratio` and a `convention`. Without them the cache sets the fold.
+    """
     frame, layout = _read_frame(op, frame, data_format)
-    cache = _read_cache(op, fix, cache, frame, layout)
+    cache = _read_cache(op, fix, cache, frame, layout, settings)
     rows = () if layout.batch is None else (layout.batch,)
     reset = _read_flags(op, "reset", reset, frame, layout, layout.frame_axes, rows)
     active = _read_flags(op, "active", active, frame, layout, rows)
@@ -125,20 +128,41 @@ def _read_frame(op: str, frame: ArrayLike, data_format: str) -> tuple[Array, Lay
     return frame, read_layout(op, "frame", frame.shape, data_format)
 
 
-def _read_cache(op: str, fix: str, cache: ArrayLike, frame: Array, layout: Layout) -> Array:
+def _fold(op: str, frame: Array, layout: Layout, shift_ratio: float, convention: str) -> int:
+    folds = read_folds(op, shift_ratio, convention, causal=True)
+    return fold_edges(op, frame.shape[layout.channel], *folds, causal=True)[0]
+
+
+def _read_cache(
+    op: str,
+    fix: str,
+    cache: ArrayLike,
+    frame: Array,
+    layout: Layout,
+    settings: tuple[float, str] | None,
+) -> Array:
     if cache is None:
         raise TypeError(f"{op}: cache is None. {fix}")
     cache = as_array(op, "cache", cache)
     shape = _without(frame.shape, layout.time)
     axis = _without(tuple(range(frame.ndim)), layout.time).index(layout.channel)
-    if (
+    if settings is not None:
+        expected = (*shape[:axis], _fold(op, frame, layout, *settings), *shape[axis + 1 :])
+        if cache.shape != expected:
+            raise ValueError(
+                f"{op}: cache has shape {cache.shape}, but shift_ratio={settings[0]} and "
+                f"convention={settings[1]!r} call for {expected} with {layout.description}. {fix}"
+            )
+    elif (
         cache.ndim != len(shape)
         or _without(cache.shape, axis) != _without(shape, axis)
         or cache.shape[axis] > shape[axis]
     ):
+        wanted = ", ".join("fold" if i == axis else str(size) for i, size in enumerate(shape))
         raise ValueError(
             f"{op}: cache has shape {cache.shape}, which does not fit {layout.description}: it "
-            f"must have one frame's shape, {shape}, but with at most {shape[axis]} channels. {fix}"
+            f"must have shape ({wanted}), where fold is shift_ratio's share of the {shape[axis]} "
+            f"channels. {fix}"
         )
     cached, given = (jax.typeof(array).dtype for array in (cache, frame))
     if cached != given:

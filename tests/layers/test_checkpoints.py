@@ -78,6 +78,17 @@ def test_nnx_resumes_in_mid_stream(tmp_path):
     np.testing.assert_array_equal(nnx_step(other, TOKENS[1]), expected)
 
 
+def test_a_trained_nnx_model_restores_into_its_streaming_twin(tmp_path):
+    def model(shift, seed):
+        return nnx.Sequential(nnx.Linear(3, 8, rngs=nnx.Rngs(seed)), shift)
+
+    trained = model(flax_layers.nnx.TemporalShift(data_format="TNC", causal=True), 0)
+    twin, clip = model(flax_layers.nnx.StreamingTemporalShift(), 1), np.float32(TOKENS)
+    nnx.update(twin, through_disk(tmp_path, nnx.state(trained), like=nnx.state(twin)))
+    flax_layers.nnx.init_caches(twin, clip[0])
+    np.testing.assert_allclose([twin(frame) for frame in clip], trained(clip), atol=1e-5)
+
+
 def test_linen_variables_load_into_nnx_by_name():
     _, variables = linen_step(linen_init(0), TOKENS[0])
     assert jax.tree.map(np.shape, variables) == {

@@ -115,7 +115,7 @@ def test_a_stream_follows_its_layout_ratio_and_convention(flavour, convention, f
 @both
 def test_a_frame_unlike_the_cache_raises(flavour):
     step = stream(flavour, FRAMES[0])
-    with pytest.raises(ValueError, match="cache has shape"):
+    with pytest.raises(ValueError, match=r"cache has shape \(2, 1\).* call for \(1, 1\)"):
         step(FRAMES[0, :1])
     with pytest.raises(TypeError, match="cache has dtype float32"):
         step(FRAMES[0].astype(np.float16))
@@ -156,6 +156,16 @@ def test_linen_given_no_cache_starts_a_stream_only_on_a_reset():
     out, state = layer.apply({}, FRAMES[0], reset=True, mutable=["cache"])
     assert out[0].tolist() == CAUSAL[0]
     assert state["cache"]["fold"].tolist() == [[10], [110]]
+
+
+def test_linen_says_when_reset_is_traced():
+    def start(**options):
+        layer = nn.remat(type(create("linen", "StreamingTemporalShift")), **options)()
+        return layer.apply({}, FRAMES[0], True, mutable=["cache"])[0]
+
+    with pytest.raises(ValueError, match=r"reset is traced here.*static_argnums"):
+        start()
+    assert start(static_argnums=2)[0].tolist() == CAUSAL[0]
 
 
 def test_linen_refuses_one_cache_for_two_places():
