@@ -24,9 +24,13 @@ gpu_device_info {
 }"""
 
 
-@functools.cache
 def h100() -> Any:
-    """A device that can only be compiled for. It needs the `compilers` extra."""
+    return h100s(1)[0]
+
+
+@functools.cache
+def h100s(count: int) -> list[Any]:
+    """Devices that can only be compiled for. They need the `compilers` extra."""
     from jax._src import xla_bridge  # the public call refuses a platform that has no device
 
     jax.devices()  # which registers the plugins
@@ -36,8 +40,8 @@ def h100() -> Any:
     for folder in nvidia.submodule_search_locations or ():
         for ptxas in pathlib.Path(folder).glob("*/bin/ptxas"):
             os.environ["PATH"] = f"{ptxas.parent}{os.pathsep}{os.environ['PATH']}"
-    topology = xla_bridge._topology_factories["cuda"]("", target_config=H100, topology="1x1x1")
-    return topology._make_compile_only_devices()[0]
+    make = xla_bridge._topology_factories["cuda"]
+    return make("", target_config=H100, topology=f"1x1x{count}")._make_compile_only_devices()
 
 
 def lowered_for(device: Any, function: Callable[..., Any], *arguments: Any) -> jax.stages.Lowered:
