@@ -50,5 +50,19 @@ def lowered_for(device: Any, function: Callable[..., Any], *arguments: Any) -> j
     return jax.jit(function).lower(*types_on(sharding, arguments))
 
 
+def exported_for(platform: str, jitted: Any, *arguments: Any) -> Callable[..., Any]:
+    """The program that `jitted` is on `platform`, as a function that a CPU can run."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jitted, platforms=[platform], disabled_checks=anywhere)
+    # A CPU has no instruction for `ragged_dot`, so JAX must expand it into a masked product.
+    setting = "jax_ragged_dot_use_ragged_dot_instruction"
+    before = jax.config.values[setting]
+    jax.config.update(setting, False)
+    try:
+        return export(*arguments).call
+    finally:
+        jax.config.update(setting, before)
+
+
 def types_on(sharding: jax.NamedSharding, tree: Any) -> Any:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)

@@ -131,8 +131,6 @@ def bytes_sent(function: Callable[..., Any], *arguments: Any) -> float:
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:DEVICES], ("d",))
     by_rows = jax.NamedSharding(mesh, jax.P("d"))
     types = compilers.types_on(by_rows, arguments)
-    anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    split = jax.jit(function, out_shardings=by_rows)
-    exported = jax.export.export(split, platforms=["tpu"], disabled_checks=anywhere)(*types)
-    lowered = jax.jit(exported.call, out_shardings=by_rows).lower(*types)
+    exported = compilers.exported_for("tpu", jax.jit(function, out_shardings=by_rows), *types)
+    lowered = jax.jit(exported, out_shardings=by_rows).lower(*types)
     return traffic.bytes_sent(lowered.compile({"xla_backend_optimization_level": 0}))

@@ -43,7 +43,7 @@ def _primitive(kind: type[Kernel]) -> Primitive:
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
-    for platform in (None, "cpu", "cuda"):
+    for platform in (None, "cpu", "cuda", "tpu"):
         rule = functools.partial(_lower, platform)
         mlir.register_lowering(primitive, rule, platform, cacheable=kind.CACHEABLE)
     return primitive

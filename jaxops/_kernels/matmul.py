@@ -61,17 +61,28 @@ class Matmul(Multilinear):
     def wide(self) -> np.dtype:
         return wide_type(self._promoted(self.dtype))
 
-    def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
+    @property
+    def factor_dtype(self) -> np.dtype:
+        """The dtype in which the factors enter a product."""
+        common = self._promoted()
+        return common if jnp.issubdtype(common, jnp.inexact) else self.wide
+
+    @property
+    def rounded_dtype(self) -> np.dtype:
+        """The dtype to ask of a product that is final. One of half precision rounds only once."""
+        is_half = self.dtype == self.factor_dtype and self.dtype.itemsize == 2
+        return self.dtype if is_half and self.wide == np.float32 else self.wide
+
+    def product(self, left: jax.Array, right: jax.Array, *, is_final: bool = False) -> jax.Array:
         """The result for blocks of rows that each lie in one segment, given the other two factors.
 
         They come in the order of `FACTORS`, as `(blocks, rows, width)` or `(blocks, in, out)`.
         """
         summed = {"y": (2, 1), "x": (2, 2), "matrices": (1, 1)}[self.output]
         numbers = (summed[:1], summed[1:]), ((0,), (0,))
-        common = self._promoted()
-        common = common if jnp.issubdtype(common, jnp.inexact) else self.wide
-        operands = left.astype(common), right.astype(common)
-        return jax.lax.dot_general(*operands, numbers, self.precision, self.wide)
+        operands = left.astype(self.factor_dtype), right.astype(self.factor_dtype)
+        dtype = self.rounded_dtype if is_final else self.wide
+        return jax.lax.dot_general(*operands, numbers, self.precision, dtype)
 
     def _promoted(self, *others: np.dtype) -> np.dtype:
         own = (array.dtype for name, array in self.operands().items() if name in self.FACTORS)

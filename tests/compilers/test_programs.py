@@ -117,14 +117,35 @@ def test_a_gpu_holds_no_operand_of_a_dot_for_each_row():
     assert cost("H100", catalogue.compiled(("dot",)), inputs()).temporaries < 2 * ROWS * WIDTH * 4
 
 
-@pytest.mark.parametrize("outer", [WIDTH, 3])
-def test_a_gpu_holds_no_copy_of_the_rows_of_a_matmul(outer):
+def matmul(rows, inner, outer, dtype, segments=8):
     def both_passes(x, matrices, ids, probe):
         out, pullback = jax.vjp(lambda *own: jaxops.segment_matmul(*own, ids), x, matrices)
         return out, pullback(probe)
 
-    operands = (inputs().x, shaped(SEGMENTS, WIDTH, outer), inputs().ids, shaped(ROWS, outer))
-    assert cost("H100", both_passes, *operands).temporaries < ROWS * WIDTH * 4 / 4
+    shapes = (rows, inner), (segments, inner, outer), (rows, outer)
+    x, matrices, probe = (shaped(*shape, dtype=dtype) for shape in shapes)
+    return cost("H100", both_passes, x, matrices, shaped(rows, dtype=np.int32), probe)
+
+
+@pytest.mark.parametrize("outer", [WIDTH, 3])
+@pytest.mark.parametrize("segments", [SEGMENTS, 8])
+def test_a_gpu_holds_no_copy_of_the_narrow_rows_of_a_matmul(segments, outer):
+    assert matmul(ROWS, WIDTH, outer, np.float32, segments).temporaries < ROWS * WIDTH * 4 / 4
+
+
+@pytest.mark.parametrize("rows, products", [(64, 1), (16_384, 7)])
+def test_a_gpu_multiplies_by_experts_in_a_few_products(rows, products):
+    compiled = matmul(rows, 2_048, 4_096, jnp.bfloat16)
+    assert (compiled.loops, compiled.branches) == (0, 0)
+    assert compiled.kernels <= 3 * (3 * products + 5)
+    matrices, both_sides = 8 * 2_048 * 4_096 * 2, rows * (2_048 + 4_096) * 2
+    assert compiled.temporaries < matrices + 2 * both_sides
+
+
+def test_a_gpu_stores_rows_of_half_precision_without_atomic_operations():
+    compiled = matmul(ROWS, WIDTH, WIDTH, jnp.bfloat16)
+    stores = re.findall(rf"bf16\[{ROWS},{WIDTH}\]\S* scatter\(.*", compiled.text)
+    assert len(stores) == 2 and all("unique_indices=true" in store for store in stores)
 
 
 def test_only_a_gpu_is_handed_the_callers_promise_of_order():

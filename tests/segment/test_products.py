@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 
 import jaxops
+from benchmarks import compilers, costs
+from jaxops._backends.xla import tuning
 
 from . import reference
 from .catalogue import assert_close
@@ -75,16 +77,106 @@ def test_matmul_rounds_half_precision_once():
         np.testing.assert_allclose(np.float64(pair[0]), pair[1], rtol=2**-8, atol=1e-4)
 
 
-@pytest.mark.parametrize("axes", [(0, None, 0, 0), (None, 0, 0, None)])
-def test_matmul_under_vmap(axes, quick_compiles):
-    one = typed_rows(SHUFFLED)
+@pytest.fixture(params=["few products", "loop", "ragged_dot"])
+def accelerated(request, monkeypatch):
+    """Makes a function into the program that a GPU or TPU gets, in one of its three forms."""
+    platform = "tpu" if request.param == "ragged_dot" else "cuda"
+    monkeypatch.setattr(tuning, "ACCELERATOR_CHUNK", 8 * IN * OUT)  # for several steps
+    if request.param == "loop":
+        monkeypatch.setattr(tuning, "HELD_MATRICES", 0)
+
+    def program(function, *operands):
+        exported = jax.jit(compilers.exported_for(platform, jax.jit(function), *operands))
+        text = jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+        assert ("ragged_dot" in text) == (platform == "tpu")
+        assert ("optimization_barrier" in text) == (request.param == "few products")
+        return exported
+
+    return program
+
+
+def without_nan(operands):
+    return tuple(np.where(np.isnan(a), 1, a).astype(a.dtype) for a in operands)
+
+
+GAPPED = np.where(np.arange(ROWS) % 7, np.sort(SHUFFLED), -1)
+ROUTINGS = [SHUFFLED, GAPPED, np.full(ROWS, 6), np.arange(ROWS) % SEGMENTS, np.full(ROWS, -1)]
+
+
+@pytest.mark.parametrize("in_order", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_matmul_on_accelerators_in_any_order_whatever_it_claims(
+    in_order, accelerated, quick_compiles
+):
+    def product(x, matrices, ids):
+        return jaxops.segment_matmul(x, matrices, jaxops.Segments(ids, SEGMENTS, in_order))
+
+    program = accelerated(with_gradients(product), *typed_rows(SHUFFLED))
+    for ids in ROUTINGS:
+        for operands in (typed_rows(ids), without_nan(typed_rows(ids))):
+            assert_all_close(program(*operands), reference.matmul(*operands))
+
+    x, matrices, probe, ids = without_nan(typed_rows(SHUFFLED))
+    matrices[3, 0, 0] = x[np.argmax(ids == 0), 0] = np.inf  # which only their segments may see
+    with np.errstate(invalid="ignore"):
+        desired = reference.matmul(x, matrices, probe, ids)
+    for pair in zip(program(x, matrices, probe, ids), desired, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_matmul_on_accelerators_rounds_half_precision_once(deterministic, accelerated):
+    operands = without_nan(typed_rows(SHUFFLED, jnp.bfloat16))
+    product = functools.partial(jaxops.segment_matmul, deterministic=deterministic)
+    actual = accelerated(with_gradients(product), *operands)(*operands)
+    assert {array.dtype for array in actual} == {np.dtype(jnp.bfloat16)}
+    for pair in zip(actual, reference.matmul(*operands), strict=True):
+        np.testing.assert_allclose(np.float64(pair[0]), pair[1], rtol=2**-8, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("segments", [4, 2**12, 2**19])
+def test_a_popular_matrix_has_an_accurate_gradient_on_accelerators(platform, segments):
+    x, ids = np.full((2**20, 1), 0.1, np.float32), np.ones(2**20, np.int32)
+    slope = jax.jit(jax.grad(lambda *a: jaxops.segment_matmul(a[1], a[0], a[2]).sum()))
+    operands = np.ones((segments, 1, 1), np.float32), x, ids
+    out = compilers.exported_for(platform, slope, *operands)(*operands)
+    np.testing.assert_allclose(out.ravel(), 0.1 * np.bincount(ids, minlength=segments), rtol=1e-3)
+
+
+@pytest.mark.parametrize("in_order, per_row", [(False, 5), (True, 0)])
+def test_a_tpu_moves_the_rows_of_a_matmul_only_to_sort_them(in_order, per_row):
+    """Two gathers go forward, and three backward, of which one repeats the first."""
+
+    def product(x, matrices, ids):
+        return jaxops.segment_matmul(x, matrices, jaxops.Segments(ids, SEGMENTS, in_order))
+
+    assert costs.tpu_indices(with_gradients(product), *typed_rows(SHUFFLED)) == per_row * ROWS
+
+
+def check_under_vmap(axes, one, compile):
     other = tuple(a if axis is None else a[::-1] for a, axis in zip(one, axes, strict=True))
     mapped = [
         a if i is None else np.stack([a, b]) for a, b, i in zip(one, other, axes, strict=True)
     ]
-    actual = jax.jit(jax.vmap(with_gradients(jaxops.segment_matmul), axes))(*mapped)
+    actual = compile(jax.vmap(with_gradients(jaxops.segment_matmul), axes), *mapped)(*mapped)
     for i, operands in enumerate((one, other)):
         assert_all_close([array[i] for array in actual], reference.matmul(*operands))
+
+
+MAPPINGS = [(0, None, 0, 0), (None, 0, 0, None)]
+
+
+@pytest.mark.parametrize("axes", MAPPINGS)
+def test_matmul_under_vmap(axes, quick_compiles):
+    check_under_vmap(axes, typed_rows(SHUFFLED), lambda function, *_: jax.jit(function))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", MAPPINGS)
+def test_matmul_on_accelerators_under_vmap(axes, accelerated, quick_compiles):
+    check_under_vmap(axes, without_nan(typed_rows(SHUFFLED)), accelerated)
 
 
 def test_matmul_keeps_sharded_rows_where_they_are(quick_compiles):
@@ -138,6 +230,15 @@ def test_matmul_exports_for_any_number_of_rows_and_segments(quick_compiles):
     assert_all_close(
         jax.export.export(matmul())(*shapes).call(*operands), reference.matmul(*operands)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_and_so_it_does_for_accelerators(platform, quick_compiles):
+    operands = typed_rows(SHUFFLED)
+    shapes = jax.export.symbolic_args_specs(operands, ("n,_", "k,_,_", "n,_", "n"))
+    program = compilers.exported_for(platform, matmul(), *shapes)
+    assert_all_close(program(*operands), reference.matmul(*operands))
 
 
 def test_matmul_follows_the_default_precision():

@@ -47,6 +47,21 @@ LONGEST_PRODUCT = 1024
 SYMBOLIC_BLOCK = 64
 FEW_PRODUCTS = 2**16
 
+# Off a CPU, a call multiplies all its blocks in up to 1 + FEW_STEPS products, if they hold no more
+# than HELD_MATRICES of its matrices do, and no more than HELD_VALUES or HELD_TABLES times all its
+# matrices. So only wide layers copy their rows.
+FEW_STEPS = 6
+HELD_MATRICES = 2**11
+HELD_VALUES = 2**28
+HELD_TABLES = 4
+# An H100 does about this many multiply-adds in the time that it takes to move one value.
+PRODUCTS_PER_VALUE = 240
+
+# `ragged_dot` spends a tile of rows on each group, holds a sorted copy of the rows, and adds a
+# group's tiles in turn. Beyond these sizes a TPU takes blocks.
+MOST_RAGGED_GROUPS = 1024
+MOST_RAGGED_ROWS = 2**22
+
 # XLA leaves a false `indices_are_sorted` undefined. Up to this JAX, its CUDA scatter uses the flag
 # only to merge equal neighbours before an atomic update, which is right in any order.
 MAY_HINT = jax.__version_info__ <= (0, 12, 1)
