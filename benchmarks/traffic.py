@@ -11,7 +11,7 @@ import jaxops
 from benchmarks import hlo
 
 DEVICES = (8, 64, 512)
-_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
 
 
 def collectives(compiled: Any) -> list[tuple[str, int]]:
@@ -20,7 +20,7 @@ def collectives(compiled: Any) -> list[tuple[str, int]]:
         (instruction.op, result.nbytes)
         for body in hlo.Module(compiled.as_text()).computations.values()
         for instruction in body
-        if instruction.op in _COLLECTIVES
+        if instruction.op in COLLECTIVES
         for result in instruction.results
     ]
 
@@ -28,7 +28,7 @@ def collectives(compiled: Any) -> list[tuple[str, int]]:
 def bytes_sent(compiled: Any) -> float:
     """What one device sends, if each collective is a ring of all the devices. Each trip counts."""
     n = jax.tree.leaves(compiled.input_shardings)[0].num_devices
-    shares = dict.fromkeys(_COLLECTIVES, (n - 1) / n)
+    shares = dict.fromkeys(COLLECTIVES, (n - 1) / n)
     shares |= {"all-reduce": 2 * (n - 1) / n, "reduce-scatter": n - 1, "collective-permute": 1}
     module = hlo.Module(compiled.as_text())
     return module.total(lambda one: shares.get(one.op, 0) * hlo.nbytes(*one.results))

@@ -28,6 +28,7 @@ class Context:
     platform: str | None = None  # where the kernel runs: "cpu", "cuda", or None for any other
     platforms: tuple[str, ...] = ()  # of the whole program, which may offload a part to its host
     devices: int = 1  # over how many the kernel may be split
+    in_parts: bool = False  # whether it has a batch entry for each of those, as parts.py gives it
     exported: bool = False
     prefers_dense: bool = False  # whether a GPU should reduce without atomics, whatever the shapes
 

@@ -15,7 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxops._arrays import keeping_64_bits
 from jaxops._autodiff import perturbed
-from jaxops._dispatch import partitioner, registry, words
+from jaxops._dispatch import partitioner, parts, registry, words
 from jaxops._dispatch.batching import batch
 from jaxops._dispatch.splitting import Spec, named_axes, plan
 from jaxops._kernels import Check, Kernel, Results
@@ -117,7 +117,11 @@ def _lower(
             identity = tree, ctx, registry.usable(ctx)
             planner = functools.partial(_plan, kernel, context)
             return words.lower(lowering, values, named_axes(kernel), planner, identity)
-        lower = mlir.lower_fun(lambda *arrays: backend.compute(tree.unflatten(arrays), ctx))
+        compute: registry.Rule = backend.compute
+        if ctx.devices > 1 and backend.name == "xla" and not ctx.in_parts:
+            mesh = max((a.sharding.mesh for a in lowering.avals_in), key=lambda mesh: mesh.size)
+            compute = functools.partial(parts.compute, mesh=mesh)
+        lower = mlir.lower_fun(lambda *arrays: compute(tree.unflatten(arrays), ctx))
         return lower(lowering.replace(avals_in=types), *values)
 
 

@@ -56,14 +56,13 @@ def plan(kernel: Kernel, run: Run, mesh: dict[str, int], specs: Sequence[Spec]) 
         _Array(name, a.shape, axes, spec, a.size * a.dtype.itemsize)
         for (name, a), axes, spec in zip(_arrays(kernel), named_axes(kernel), specs, strict=True)
     ]
-    operands, results = [a for a in arrays if a.name], [a for a in arrays if not a.name]
     left = {
         axis: size
         for array in arrays
         for axis, size in zip(array.axes, array.shape, strict=True)
         if axis and axis.split()[0] in ("batch", *kernel.splits())
     }
-    chosen: dict[str, MeshAxes] = dict.fromkeys(("edges", "nodes", "segments", *left), ())
+    chosen: dict[str, MeshAxes] = dict.fromkeys(left, ())
     # Taking the mesh axes in the order of the largest array leaves that where it is.
     by_size = sorted(arrays, key=lambda array: -array.nbytes)
     for name in dict.fromkeys(name for a in by_size for names in a.spec for name in names):
@@ -71,21 +70,31 @@ def plan(kernel: Kernel, run: Run, mesh: dict[str, int], specs: Sequence[Spec]) 
         options = [axis for axis in used if axis in left and left[axis] % mesh[name] == 0]
         if axis := min([*options, None], key=lambda axis: _cost(kernel, arrays, name, axis)):
             chosen[axis], left[axis] = (*chosen[axis], name), left[axis] // mesh[name]
+    return plan_for(kernel, run, mesh, chosen, specs[len(kernel.operands())])
 
-    def spec_of(array: _Array) -> Spec:
-        return tuple(chosen.get(axis or "", ()) for axis in array.axes)
 
-    first = results[0]
-    shape = tuple(left.get(axis or "", n) for axis, n in zip(first.axes, first.shape, strict=True))
-    combined = (axis for axis in chosen if axis not in first.axes or axis in kernel.spans())
+def plan_for(
+    kernel: Kernel, run: Run, mesh: dict[str, int], chosen: dict[str, MeshAxes], wanted: Spec = ()
+) -> Plan:
+    """`chosen` has the mesh axes that split each axis, and `wanted` those of the first result."""
+    chosen = {"edges": (), "nodes": (), "segments": ()} | chosen
+    axes, count = named_axes(kernel), len(kernel.operands())
+    specs = [tuple(chosen.get(axis or "", ()) for axis in names) for names in axes]
+
+    def devices(names: MeshAxes) -> int:
+        return math.prod(mesh[name] for name in names)
+
+    whole = kernel.results()[0].shape
+    shape = tuple(n // devices(names) for n, names in zip(whole, specs[count], strict=True))
+    combined = (axis for axis in chosen if axis not in axes[count] or axis in kernel.spans())
     over = tuple(name for axis in combined for name in chosen[axis])
     scattered = {}
-    for i in range(kernel.axis + 1 if kernel.SCATTERS else 0):
-        names = tuple(name for name in first.spec[i] if name in over)
-        if names and shape[i] % math.prod(mesh[name] for name in names) == 0:
+    for i, own in enumerate(wanted[: kernel.axis + 1] if kernel.SCATTERS else ()):
+        names = tuple(name for name in own if name in over)
+        if names and shape[i] % devices(names) == 0:
             scattered[i] = names
-    made = [tuple(own + scattered.get(i, ()) for i, own in enumerate(spec_of(a))) for a in results]
-    return Plan(list(map(spec_of, operands)), made, Split(run, chosen, over, scattered), shape)
+    made = [tuple(own + scattered.get(i, ()) for i, own in enumerate(s)) for s in specs[count:]]
+    return Plan(specs[:count], made, Split(run, chosen, over, scattered), shape)
 
 
 def _cost(kernel: Kernel, arrays: list[_Array], mesh_axis: str, axis: str | None) -> float:

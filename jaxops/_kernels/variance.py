@@ -84,17 +84,20 @@ class Variance(Kernel):
     def across(self, split: Split) -> Results:
         """The variance is the mean of the devices' variances plus the variance of their means.
 
-        Their means are taken relative to the largest, so equal rows still deviate by exactly 0.
+        Their means are taken relative to the largest `centre + std`, so equal rows still deviate
+        by exactly 0. No mean or `std` then deviates by more than `offset` times the number of rows,
+        up to the rounding of that pivot, which saves exchanging their sizes.
         """
         std, centre, rest, own = split.run(self.replace(ddof=0, root=True, with_mean=True))
         counts, has_rows = split.sum(own), expand(own > 0, std.ndim)
         share = divide_by_count(expand(own.astype(std.dtype), std.ndim), counts)
-        pivot = split.extreme("max", where(has_rows, centre, -jnp.inf))
+        limits = jnp.finfo(std.dtype)
+        pivot = split.extreme("max", where(has_rows, centre + std, -jnp.inf).clip(max=limits.max))
         pivot = where(expand(counts > 0, std.ndim), pivot, 0)
         mean = where(has_rows, centre - pivot + rest, 0)
         offset = split.sum(share * mean)
         apart = where(has_rows, mean - offset, 0)
-        unit = unit_for(split.extreme("max", jnp.maximum(std, jnp.abs(apart))))
+        unit = unit_for(jnp.maximum(jnp.abs(offset), jnp.abs(pivot) * limits.eps))
         scaled = split.sum(share * ((std / unit) ** 2 + (apart / unit) ** 2))
         freedom = counts - np.int32(self.ddof)
         scaled *= divide_by_count(expand(counts.astype(std.dtype), std.ndim), freedom)

@@ -236,10 +236,13 @@ def test_other_dtypes(dtype):
 
 
 def test_variance_keeps_its_digits_across_devices():
-    x = np.stack([np.full(64, 0.1), 1e6 + np.arange(64) % 5, 1e30 * (np.arange(64) % 5)], 1)
+    steps, last_bit = np.arange(64) % 5, np.resize([1, -1, 0, 0, 0, 0, 0, 0], 64) * 2.0**77
+    x = np.stack(
+        [np.full(64, 0.1), 1e6 + steps, 1e30 * steps, 1e-30 * steps, 1.5 * 2**100 + last_bit], 1
+    )
     placed = put(make_mesh(AxisType.Auto, (8,)), (np.float32(x), np.zeros(64, np.int32)), "d")
     std = jaxops.segment_std(*placed, 2)
-    np.testing.assert_allclose(std, [[0, *x[:, 1:].std(0)], [0, 0, 0]], rtol=1e-6)
+    np.testing.assert_allclose(std, [[0, *x[:, 1:].std(0)], [0] * 5], rtol=1e-6)
 
 
 def test_an_export_holds_no_native_call():

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,14 +43,16 @@ class Edges:
         width = math.prod(k.ids.shape[: self.axis]) * self.width
         # Only gathered rows need chunks. XLA's GPU back end fuses a gather into its reader, but it
         # would store a winner mask that several kernels read.
-        if k.sources is None or (self.ctx.platform == "cuda" and not (least or k.has_winner_mask)):
+        is_fused = self.ctx.platform == "cuda" and not (least or k.has_winner_mask)
+        would_send = self.ctx.devices > 1 and not self.ctx.in_parts  # the tables, on every trip
+        if k.sources is None or is_fused or would_send:
             length, steps = edges, 1
         elif is_symbolic(edges, width, least):
             steps = tuning.SYMBOLIC_CHUNKS
             length = jax.core.min_dim(-(-edges // steps), edges)
         else:
             budget = tuning.CPU_CHUNK if self.ctx.on_cpu else tuning.ACCELERATOR_CHUNK
-            length = max(budget // max(width, 1), least, 1)
+            length = max(budget * self.ctx.devices // max(width, 1), least, 1)
             steps = -(-edges // length)
         if steps <= 1:
             return step(state, k if k.sources is None else masked(k), positions(k.ids))
@@ -69,23 +71,24 @@ class Edges:
     def map(self, like: jax.ShapeDtypeStruct, rows: Rows) -> jax.Array:
         """Returns `rows` for every edge, and 0 for padding."""
 
-        def step(out: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
+        def step(state: Any, chunk: EdgeContraction, place: jax.Array) -> Any:
+            (out, start), length = state, jnp.int32(place.shape[-1])
             new = rows(chunk, place).astype(like.dtype).view(out.dtype)
             real = expand(in_range(chunk.ids, chunk.segments), out.ndim)
             if place.shape[-1] == self.count:
-                return jnp.where(real, new, out)
-            start = lax.slice(place, (0,) * place.ndim, (1,) * place.ndim).reshape(())
+                return jnp.where(real, new, out), start
+            # Reading `start` from `place` would take a collective where the batch is sharded.
+            start = jnp.minimum(start, jnp.int32(self.count) - length)
             kept = lax.dynamic_slice_in_dim(out, start, place.shape[-1], chunk.axis)
-            return lax.dynamic_update_slice_in_dim(
-                out, jnp.where(real, new, kept), start, chunk.axis
-            )
+            new = jnp.where(real, new, kept)
+            return lax.dynamic_update_slice_in_dim(out, new, start, chunk.axis), start + length
 
         if like.size == 0:
             return jnp.zeros(like.shape, like.dtype)
         out = jnp.zeros(
             like.shape, like.dtype if self.whole.sources is None else loop_carry_dtype(like.dtype)
         )
-        return self.fold(step, out).view(like.dtype)
+        return self.fold(step, (out, jnp.int32(0)))[0].view(like.dtype)
 
 
 def masked(k: EdgeContraction, is_due: jax.Array | bool = True) -> EdgeContraction:
