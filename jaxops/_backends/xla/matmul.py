@@ -65,7 +65,7 @@ def _at_once(k: Matmul, run: Run, ctx: Context) -> jax.Array:
     ranks, counts = _ranks(k, run, ctx)
     length, further, group = _sizes_at_once(k)
     owned = jnp.maximum(counts - 1, 0) // length
-    second = k.segments + take(_starts(owned), k.ids)
+    second = k.segments + take(_starts(owned), k.ids)  # the second block of each row's segment
     places = where(k.real(), jnp.where(ranks < length, k.ids, second - 1) * length + ranks, -1)
     first, rest = jnp.split(_inverse(places, k.segments + further, length), [k.segments])
     steps = [rest[start : start + group] for start in range(0, further, group)]
@@ -73,9 +73,8 @@ def _at_once(k: Matmul, run: Run, ctx: Context) -> jax.Array:
     if k.matrices is None:
         out = k.product(*_gathered(k, ctx, first), is_final=not steps)
         for blocks in steps:
-            out = _added(
-                k, run, ctx, out, _owners(k, blocks), k.product(*_gathered(k, ctx, blocks))
-            )
+            products = k.product(*_gathered(k, ctx, blocks))
+            out = _added(k, run, ctx, out, _owners(k, blocks), products)
         return out.astype(k.dtype)
     parts = [_times(k, ctx, first, k.matrices)]
     for blocks in steps:
