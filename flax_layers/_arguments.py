@@ -1,6 +1,5 @@
 """The types and checks of the arguments that several layers take."""
 
-import dataclasses
 from typing import TypedDict
 
 import jax
@@ -86,7 +85,8 @@ def as_segments(
 ) -> jaxops.Segments:
     """`Segments.from_ids`, with errors that name the layer and its argument."""
     found = segments.as_segments(layer, segment_ids, num_segments, name)
-    return dataclasses.replace(found, ids=jnp.asarray(found.ids))
+    is_on_host = isinstance(jax.tree.leaves(found)[0], np.ndarray)
+    return jax.tree.map(jnp.asarray, found) if is_on_host else found
 
 
 def as_rows(layer: str, x: ArrayLike, segments: jaxops.Segments, name: str, size: int) -> Array:

@@ -71,6 +71,20 @@ def where(condition: jax.Array, x: ArrayLike, y: ArrayLike) -> jax.Array:
     return jnp.where(condition, x, y)
 
 
+def spoil(array: jax.Array, is_wrong: jax.Array) -> jax.Array:
+    """Makes the entries that `is_wrong` marks, along the first axes, NaN in value and in gradient.
+
+    As in JAX's `mode="fill"`, other dtypes get the least signed or the largest unsigned value.
+    """
+    is_wrong = expand(is_wrong, array.ndim)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        is_signed = jnp.issubdtype(array.dtype, jnp.signedinteger)
+        return where(is_wrong, identity("max" if is_signed else "min", array.dtype), array)
+    # A NaN constant would trip `jax.debug_nans` on every call.
+    factor = jnp.sqrt(jnp.where(is_wrong, np.float32(-1), np.float32(1))).astype(array.dtype)
+    return jnp.where(is_wrong, array * factor, array)
+
+
 def divide_by_count(y: jax.Array, divisor: jax.Array | None) -> jax.Array:
     """`y / max(divisor, 1)` for a count, in float32 if `y` is narrower. `None` stands for 1."""
     if divisor is None:

@@ -25,7 +25,7 @@ class Context:
     out_sharding: Sharding = None
     plain: bool = False  # whether the call is traced inside `plain_jax()`
 
-    platform: str | None = None  # where the kernel runs: "cpu", "cuda", or None for any other
+    platform: str | None = None  # where the kernel runs: "cpu", "cuda", "tpu", or else None
     platforms: tuple[str, ...] = ()  # of the whole program, which may offload a part to its host
     devices: int = 1  # over how many the kernel may be split
     in_parts: bool = False  # whether it has a batch entry for each of those, as parts.py gives it

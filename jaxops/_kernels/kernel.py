@@ -18,7 +18,7 @@ Run = Callable[["Kernel"], Results]
 Tangents = dict[str, jax.Array]
 Linearised = tuple[Results, jax.Array | None]  # the results, and the tangent of the first
 Axes = tuple[str | None, ...]  # a name for each axis of an array, or `None` for one of its own
-Sortedness = Literal["unknown", "hinted", "sorted"]
+Sortedness = Literal["unknown", "hinted", "sorted", "proved"]
 _K = TypeVar("_K")
 
 
@@ -55,13 +55,22 @@ class Fill(NamedTuple):
 class Grouping:
     """Ids, and what is known about them. A row whose id is outside `[0, segments)` is padding.
 
-    `order` is `"sorted"` if the ids are sorted by construction, padding aside, and `"hinted"` if
-    the caller only said so, which may be false.
+    `order` says whether the ids rise, padding aside:
+
+    - `"hinted"`: the caller said so, which may be false and must then do no harm.
+    - `"sorted"`: they were made so, but `jax.tree.map` may have rearranged them since. A rule that
+      relies on this must check it, and give the right result or `spoil` what is wrong.
+    - `"proved"`: they come straight from a constructor of `Segments` that sorts them.
     """
 
     ids: jax.Array  # (edges,) int32
     segments: int = parameter()
     order: Sortedness = parameter(default="unknown")
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the ids are sorted by construction."""
+        return self.order in ("sorted", "proved")
 
     def real(self, rank: int = 0) -> jax.Array:
         """True for the rows that are not padding, with axes of size 1 appended up to `rank`."""

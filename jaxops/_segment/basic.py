@@ -15,6 +15,7 @@ from jaxops._kernels import Grouping, Product
 from jaxops._segment import steps
 from jaxops._segment.call import Call, Ids, check_call
 from jaxops._segment.dtypes import sum_type, widen
+from jaxops._segment.indices import as_hint
 from jaxops._segment.reduction import run_reduction
 
 Mode = GatherScatterMode | str | None
@@ -64,7 +65,7 @@ def segment_sum(
     """
     ctx = Context.checked("segment_sum", implementation, deterministic, out_sharding)
     call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    call = _apply_mode(call, mode, bucket_size)
+    call = _apply_mode(call, unique_indices, bucket_size, mode)
     if bucket_size is not None and jnp.issubdtype(call.dtype, jnp.inexact):
         return call.apply(_bucketed_sum, is_sum=True, bucket_size=int(bucket_size))
     return run_reduction(call, "sum", sum_type(call.dtype), 0)
@@ -94,7 +95,7 @@ def segment_prod(
     """
     ctx = Context.checked("segment_prod", implementation, deterministic, out_sharding)
     call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    call = _apply_mode(call, mode, bucket_size)
+    call = _apply_mode(call, unique_indices, bucket_size, mode)
     return call.apply(_product)
 
 
@@ -129,7 +130,7 @@ def segment_max(
     """
     ctx = Context.checked("segment_max", implementation, deterministic, out_sharding)
     call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    call = _apply_mode(call, mode, bucket_size)
+    call = _apply_mode(call, unique_indices, bucket_size, mode)
     return run_reduction(call, "max", call.dtype, fill_value, ties)
 
 
@@ -157,13 +158,14 @@ def segment_min(
     """
     ctx = Context.checked("segment_min", implementation, deterministic, out_sharding)
     call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    call = _apply_mode(call, mode, bucket_size)
+    call = _apply_mode(call, unique_indices, bucket_size, mode)
     return run_reduction(call, "min", call.dtype, fill_value, ties)
 
 
-def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
+def _apply_mode(call: Call, unique_indices: bool, bucket_size: int | None, mode: Mode) -> Call:
     """Checks the arguments that come from `jax.ops`, and clips the ids if `mode` says so."""
     op, size = call.ctx.op, call.groups.segments
+    as_hint(op, "unique_indices", unique_indices)
     if bucket_size is not None:
         as_int(op, "bucket_size", bucket_size, minimum=1)
     if isinstance(mode, GatherScatterMode):
@@ -171,8 +173,9 @@ def _apply_mode(call: Call, mode: Mode, bucket_size: int | None) -> Call:
     modes = ("clip", "drop", "fill", "promise_in_bounds")
     if mode is None or as_choice(op, "mode", mode, modes) != "clip":
         return call
+    call = call.by_ids()
     ids = jnp.clip(call.groups.ids, 0, jnp.int32(size) - 1)
-    return call._replace(groups=call.groups.replace(ids=ids), per_row=0)
+    return call._replace(groups=call.groups.replace(ids=ids))
 
 
 def _bucketed_sum(ctx: Context, x: jax.Array, groups: Grouping, *, bucket_size: int) -> jax.Array:

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxops._arguments import as_int, check_fits, concrete, fits_jax, read_array
 from jaxops._arrays import is_symbolic
 from jaxops._dispatch import Context, Sharding
-from jaxops._kernels import Grouping, Sortedness
-from jaxops._segment import meshes
-from jaxops._segment.indices import as_slots
+from jaxops._kernels import Grouping
+from jaxops._segment import batches, meshes
+from jaxops._segment.indices import as_hint, as_slots
 from jaxops._segment.layout import Layout, Shapes, apply
-from jaxops._segment.segments import Segments, as_segments
+from jaxops._segment.segments import Segments, as_segments, stored_grouping
 
 Ids = ArrayLike | Segments
 _Result = TypeVar("_Result")
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     data: Any
     groups: Grouping
     axis: int
-    per_row: int = 0  # as in `Segments`
+    per_row: int = 0  # of a whole batch, whose ids are then as `Segments` stored them
 
     @property
     def dtype(self) -> np.dtype:
@@ -89,29 +89,16 @@ class Call(NamedTuple):
                 f"{ctx.op}: num_segments={self.groups.segments} asks for {values} values, above "
                 "the limit of 2^48. Pass fewer segments."
             )
-        layout = Layout(self.axis, shapes, contracts, numbers_rows, self._batched_per_row())
-        return apply(ctx, body, tuple(static.items()), layout, self.data, self.groups, *arrays)
+        call = self.by_ids() if ctx.plain or meshes.unreduced_axes(ctx.out_sharding) else self
+        layout = Layout(self.axis, shapes, contracts, numbers_rows, call.per_row)
+        return apply(ctx, body, tuple(static.items()), layout, self.data, call.groups, *arrays)
 
-    @property
-    def is_whole_batch(self) -> bool:
-        """Whether each row of the ids has `per_row` segments to itself.
-
-        Inside `shard_map`, or after slicing, the ids are only a part of their batch.
-        """
-        shape = self.groups.ids.shape
-        return len(shape) == 2 and 0 != shape[0] * self.per_row == self.groups.segments
-
-    def _batched_per_row(self) -> int:
-        """`per_row`, where it pays to treat each row of the batch as a call of its own."""
-        if (
-            not self.is_whole_batch
-            or self.ctx.plain
-            or meshes.unreduced_axes(self.ctx.out_sharding)
-        ):
-            return 0
-        shape = self.groups.ids.shape
-        is_usable = not is_symbolic(*shape) and 0 not in shape
-        return self.per_row if is_usable and meshes.may_be_split(self.data) else 0
+    def by_ids(self) -> "Call":
+        """The same call with `Segments.ids` for its ids, where a batch cannot run row by row."""
+        groups = self.groups
+        if self.per_row and groups.order != "proved":
+            groups = groups.rearranged(ids=batches.renumbered(groups.ids, self.per_row))
+        return self._replace(groups=groups, per_row=0)
 
 
 def check_call(
@@ -134,7 +121,9 @@ def check_call(
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
         raise TypeError(f"{op}: {name} has dtype {array.dtype}. Pass numbers or booleans.")
     segments = as_segments(op, segment_ids, num_segments)
-    shape = segments.ids.shape
+    is_hinted = as_hint(op, "indices_are_sorted", indices_are_sorted)
+    groups, per_row = stored_grouping(segments, is_hinted)
+    shape = groups.ids.shape
     if rows == "broadcast" and array.ndim == 0:
         array = array.reshape((1,) * len(shape))
     start = as_axis(op, name, array, axis)
@@ -157,17 +146,13 @@ def check_call(
     if not fits_jax(array):  # only real rows must fit, so skip the padding
         mask = concrete(segments.mask) if labelled == shape and rows != "unrelated" else None
         check_fits(op, name, array if mask is None else array[(slice(None),) * start + (mask,)])
-    # No result depends on the hint, so a traced one can be ignored.
-    hinted = not isinstance(indices_are_sorted, jax.core.Tracer) and bool(indices_are_sorted)
-    order: Sortedness = "sorted" if segments.in_order else "hinted" if hinted else "unknown"
-    groups = Grouping(ids=segments.ids, segments=segments.num_segments, order=order)
-    return Call(ctx, array, groups, start, segments.per_row)
+    return Call(ctx, array, groups, start, per_row)
 
 
 def check_ids(ctx: Context, segment_ids: object, num_segments: object) -> Call:
     """`check_call` for an op that has no data."""
     segments = as_segments(ctx.op, segment_ids, num_segments)
-    return check_call(ctx, segments.ids, segments, None)
+    return check_call(ctx, segments._stored, segments, None)
 
 
 def check_table(ctx: Context, name: str, table: object, ids: object, axis: object = 0) -> Call:

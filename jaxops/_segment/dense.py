@@ -8,10 +8,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import concrete
-from jaxops._arrays import in_range, is_symbolic, where
+from jaxops._arrays import in_range, is_symbolic, spoil, where
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Check, Grouping
-from jaxops._segment import meshes, steps
+from jaxops._segment import batches, meshes, steps
 from jaxops._segment.call import Call, Ids, check_call, check_table
 from jaxops._segment.indices import as_slots, may_overflow
 from jaxops._segment.places import as_fill, end_rows
@@ -54,7 +54,7 @@ def segment_to_dense(
     ctx = Context.checked("segment_to_dense", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     if max_length is None:
-        if (lengths := _concrete_lengths(call.groups)) is None:
+        if (lengths := _concrete_lengths(call)) is None:
             raise ValueError(
                 f"{ctx.op}: max_length=None needs the values of segment_ids, which are traced "
                 "here. Pass max_length as a static int."
@@ -98,19 +98,22 @@ def segment_from_dense(
     return call.apply(_from_dense, shapes="slots->rows", checks=_must_check(call, length, overflow))
 
 
-def _concrete_lengths(groups: Grouping) -> np.ndarray | None:
+def _concrete_lengths(call: Call) -> np.ndarray | None:
     """The number of rows in each segment up to the last that has any, unless they are traced."""
-    ids = None if is_symbolic(groups.segments) else concrete(groups.ids)
-    return None if ids is None else np.bincount(ids[(ids >= 0) & (ids < groups.segments)])
+    groups = call.groups
+    if is_symbolic(groups.segments) or (ids := concrete(groups.ids)) is None:
+        return None
+    ids = batches.renumbered(ids, call.per_row) if call.per_row else ids
+    return np.bincount(ids[(ids >= 0) & (ids < groups.segments)])
 
 
 def _must_check(call: Call, length: int, overflow: object) -> bool:
     """Raises if known ids overflow. Returns whether traced ones need a check at run time."""
     groups = call.groups
-    most = groups.ids.shape[-1] if call.is_whole_batch else groups.ids.size
+    most = groups.ids.shape[-1] if call.per_row else groups.ids.size
     if not may_overflow(call.ctx.op, overflow, most, length) or groups.segments == 0:
         return False
-    if is_symbolic(length) or (lengths := _concrete_lengths(groups)) is None:
+    if is_symbolic(length) or (lengths := _concrete_lengths(call)) is None:
         return True
     if (longest := lengths.max(initial=0)) > length:
         check = _check(longest, length, f"segment {lengths.argmax()}")
@@ -122,20 +125,23 @@ def _check(longest: Any, length: int, holder: str = "a segment") -> Check:
     return Check(ids=longest, segments=length, name="max_length", holder=holder, units="rows")
 
 
-def _slots(ctx: Context, groups: Grouping, length: int, checks: bool) -> Grouping:
-    """Groups each row by its own place in the flattened batch."""
+def _slots(ctx: Context, groups: Grouping, length: int, checks: bool) -> tuple[Grouping, jax.Array]:
+    """Groups each row by its own place in the flattened batch, and marks the spoiled places."""
     positions = steps.positions(ctx, groups)
     if checks:
         positions += steps.enforce(ctx, _check(positions.max() + 1, length))
     slots = where(in_range(positions, length), groups.ids * jnp.int32(length) + positions, -1)
-    return Grouping(ids=slots, segments=groups.segments * length)
+    return Grouping(ids=slots, segments=groups.segments * length), positions < -1
 
 
 def _to_dense(
     ctx: Context, x: jax.Array, groups: Grouping, fill: jax.Array, *, length: int, checks: bool
 ) -> jax.Array:
     # Rows are gathered, and not added into place, so that -0.0 and NaNs keep their bits.
-    dense = end_rows(ctx, x, _slots(ctx, groups, length, checks), fill, kind="max")
+    slots, is_lost = _slots(ctx, groups, length, checks)
+    dense = end_rows(ctx, x, slots, fill, kind="max")
+    if groups.order == "sorted":
+        dense = spoil(dense, is_lost.any())
     return dense.reshape(groups.segments, length, *x.shape[1:])
 
 
@@ -147,5 +153,6 @@ def _mask(ctx: Context, _: jax.Array, groups: Grouping, *, length: int, checks: 
 
 
 def _from_dense(ctx: Context, dense: jax.Array, groups: Grouping, *, checks: bool) -> jax.Array:
-    slots = _slots(ctx, groups, dense.shape[1], checks)
-    return steps.broadcast(ctx, jax.lax.collapse(dense, 0, 2), slots)
+    slots, is_lost = _slots(ctx, groups, dense.shape[1], checks)
+    rows = steps.broadcast(ctx, jax.lax.collapse(dense, 0, 2), slots)
+    return spoil(rows, is_lost) if groups.order == "sorted" else rows

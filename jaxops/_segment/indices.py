@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_choice, as_int, concrete, read_array
+from jaxops._arguments import as_choice, as_flag, as_int, concrete, read_array
 from jaxops._arrays import MAX_ROWS, is_symbolic, keeping_64_bits
 
 
@@ -16,14 +16,35 @@ def as_indices(op: str, name: str, value: Any) -> Any:
     if array.size == 0 and not jnp.issubdtype(array.dtype, jnp.integer):  # as np.array([]) is
         array = array.astype(np.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        fix = "Convert it with .astype(jnp.int32)."
-        if array.dtype == np.bool_:
-            fix += " If it is a mask, give -1 to what it leaves out, as in jnp.where(mask, 0, -1)."
+        fix = _conversion(name, array)
         raise TypeError(f"{op}: {name} must have an integer dtype, got {array.dtype}. {fix}")
     if array.ndim == 0:
         raise ValueError(f"{op}: {name} has shape (), a scalar. Pass an array, one entry each.")
     as_size(op, f"the size of {name}", array.size)
     return array
+
+
+def _conversion(name: str, array: Any) -> str:
+    """How to make ids of an array. A mask that is only converted would group the wrong rows."""
+    convert, is_bool = "it with .astype(jnp.int32).", array.dtype == np.bool_
+    if name == "segment_ids" and array.ndim == 2:
+        mask = "For a (batch, tokens) mask, pass jaxops.Segments.from_mask"
+        return (
+            f"{mask}(mask)." if is_bool else f"{mask}(mask > 0). If it holds ids, convert {convert}"
+        )
+    if is_bool:
+        return (
+            "If it is a mask, give -1 to what it leaves out, as in jnp.where(mask, ids, -1). "
+            f"If False and True stand for 0 and 1, convert {convert}"
+        )
+    return f"Convert {convert}"
+
+
+def as_hint(op: str, name: str, value: Any) -> bool:
+    """Reads a flag such as `indices_are_sorted`. No result depends on it, so it may be traced."""
+    if isinstance(value, jax.Array | np.ndarray) and value.size == 1:
+        return not isinstance(value, jax.core.Tracer) and bool(value)
+    return value is not None and as_flag(op, name, value)
 
 
 def as_size(op: str, name: str, value: Any) -> int:

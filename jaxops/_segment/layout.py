@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxops._arrays import expand, keeping_64_bits, where
+from jaxops._arrays import expand, keeping_64_bits, spoil, where
 from jaxops._autodiff import vary_together
-from jaxops._dispatch import Context, keep_sharding
+from jaxops._dispatch import Context, is_partitioned, keep_sharding
 from jaxops._kernels import Grouping
-from jaxops._segment import meshes
+from jaxops._segment import batches, meshes
 
 # What the data, then the result, has an entry for. "slots" are two axes, segments and places in
 # them. A "stack" of segments has a new first axis.
@@ -82,7 +82,7 @@ def apply(
             data = jnp.broadcast_to(data, (*data.shape[:axis], *ids.shape, *after))
         else:
             data = keep_sharding(data)
-        apply = _row_by_row if layout.per_row else _flattened
+        apply = _whole_batch if layout.per_row else _flattened
 
         def along_first(data: jax.Array) -> Any:
             return apply(on_one_entry, layout, kinds, groups.rearranged(ids=ids), data, *rest)
@@ -115,23 +115,59 @@ def _flattened(
     return out.reshape(*shape, *out.shape[1:]) if layout.made == "rows" else out
 
 
-def _row_by_row(
+def _whole_batch(
     f: Callable[..., Any], layout: Layout, kinds: list[type], groups: Grouping, *arrays: Any
+) -> Any:
+    """Runs a batch row by row, and spoils the results of rows that `jax.tree.map` has mixed."""
+    if groups.order == "proved":
+        return _row_by_row(f, layout, kinds, groups, *arrays)
+
+    def by_rows() -> Any:
+        is_wrong = batches.unusable_rows(groups.ids, layout.per_row)
+        return _row_by_row(f, layout, kinds, groups, *arrays, is_wrong=is_wrong)
+
+    def by_ids() -> Any:
+        ids = batches.renumbered(groups.ids, layout.per_row)
+        return _flattened(f, layout, kinds, groups.rearranged(ids=ids), *arrays)
+
+    # One CPU device loses nothing by going by the ids, which is right for a transposed batch too.
+    # Lowering makes both choices. Only a square batch pays for tracing the two forms.
+    is_alone = jax.default_backend() == "cpu" and meshes.device_count([groups.ids, arrays[0]]) == 1
+    if not (is_alone and batches.may_be_transposed(groups.ids.shape)):
+        return by_rows()
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(is_partitioned(), by_rows, by_ids), default=by_rows
+    )
+
+
+def _row_by_row(
+    f: Callable[..., Any],
+    layout: Layout,
+    kinds: list[type],
+    groups: Grouping,
+    *arrays: Any,
+    is_wrong: jax.Array | None = None,
 ) -> Any:
     """Maps `f` over the rows of a batch, each with `per_row` segments of its own.
 
-    The kernels then see a batch axis, along which devices need exchange nothing.
+    The kernels then see a batch axis, along which devices need exchange nothing. Rows with one
+    segment each are a rectangle, which XLA reduces with no scatter.
     """
     (batch, tokens), count, (data, *rest) = groups.ids.shape, layout.per_row, arrays
-    ids = where(groups.real(), jax.lax.rem(groups.ids, np.int32(count)), -1)
+    if groups.order == "proved":  # so no row has moved, and padding is -1
+        ids = groups.ids - jnp.arange(batch, dtype=np.int32)[:, None] * np.int32(count)
+    else:
+        ids = where(groups.real(), jax.lax.rem(groups.ids, np.int32(count)), -1)
     if layout.given in ("segments", "slots"):
         data = data.reshape(batch, count, *data.shape[1:])
     axes = [None if layout.given == "nodes" else 0, *(0 if k is PerRow else None for k in kinds)]
     out = jax.vmap(f, (0, *axes))(groups.rearranged(ids=ids, segments=count), data, *rest)
     if layout.numbers_rows:
         (*others, rows), tree = jax.tree.flatten(out)
-        starts = expand(jnp.arange(batch, dtype=np.int32) * tokens, rows.ndim)
+        starts = expand(jnp.arange(batch, dtype=np.int32) * jnp.int32(tokens), rows.ndim)
         out = jax.tree.unflatten(tree, [*others, where(rows < 0, -1, rows + starts)])
+    if is_wrong is not None:
+        out = jax.tree.map(lambda array: spoil(array, is_wrong), out)
     if layout.made == "stack":
         return jax.lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3)
     return out if layout.made == "rows" else jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), out)

@@ -38,11 +38,6 @@ def on_mesh(
         return jax.lax.with_sharding_constraint(f(*operands), out_sharding)
 
 
-def may_be_split(array: jax.Array) -> bool:
-    """Whether the program may have several devices. `jit`'s `in_shardings` do not show in types."""
-    return jax.device_count() > 1 or not _find_mesh("", [array], None).empty
-
-
 def device_count(operands: Operands) -> int:
     """Over how many devices these arrays may be split, as far as their types show."""
     mesh = _find_mesh("", operands, None)

@@ -47,8 +47,8 @@ def number_runs(
 def _runs(xp: Any, ids: Any, padding: int | None, cumsum: Any = None) -> Any:
     """Each token's run within its row, and -1 for padding. `xp` is `np` or `jnp`."""
     real = ids >= 0 if padding is None else (ids >= 0) & (ids != np.array(padding, ids.dtype))
-    starts = xp.concatenate([real[:, :1], real[:, 1:] & (ids[:, 1:] != ids[:, :-1])], 1)
-    starts = starts.astype(np.int32)
+    changes = xp.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
+    starts = (real & changes[:, : ids.shape[1]]).astype(np.int32)
     counts = cumsum(starts) if cumsum else xp.cumsum(starts, 1, np.int32)
     return xp.where(real, counts - 1, np.int32(-1))
 

@@ -151,7 +151,7 @@ def multiply(
             f"{table.shape[1]}."
         )
     dtype = product_type(call.data, table)
-    return call._replace(per_row=0).apply(
+    return call.by_ids().apply(
         _matmul,
         Table(table),
         shapes="rows->rows",

@@ -12,15 +12,28 @@ from jax.typing import ArrayLike
 from jaxops._arguments import concrete, read_array
 from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
 from jaxops._dispatch import Context, in_plain_jax
-from jaxops._kernels import Argsort, Results
-from jaxops._segment import meshes
-from jaxops._segment.indices import as_indices, as_size, infer_num_segments, to_int32
+from jaxops._kernels import Argsort, Grouping, Results, Sortedness
+from jaxops._segment import batches, meshes
+from jaxops._segment.indices import as_hint, as_indices, as_size, infer_num_segments, to_int32
 from jaxops._segment.keys import number_keys
 from jaxops._segment.packed import number_runs
 from jaxops._segment.reports import report
 
 
-@jax.tree_util.register_dataclass
+class _Ids:
+    """The field `Segments.ids`. It reads a whole batch's stored ids by where the rows stand."""
+
+    def __set__(self, segments: "Segments", ids: Any) -> None:
+        vars(segments)["ids"] = ids
+
+    def __get__(self, segments: "Segments | None", _: type) -> jax.Array:
+        if segments is None:
+            raise AttributeError("ids")  # which tells `dataclass` that the field has no default
+        stored = segments._stored
+        may_have_moved = not segments._is_proved and segments._is_whole_batch
+        return batches.renumbered(stored, int(segments.per_row)) if may_have_moved else stored
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segments:
     """Which rows belong to which segment. It goes wherever `segment_ids` goes.
@@ -28,11 +41,13 @@ class Segments:
     It is a pytree whose `num_segments` is static, so it passes through `jit` as an ordinary
     argument. Make one with a `from_*` method. Rows that no segment covers are padding.
 
+    `jax.tree.map` may rearrange it beside its data. A shuffled batch from `from_mask` or
+    `from_packed` then gives its results in the new order. Anything else goes by its `ids`.
+
     Attributes:
-        ids: each row's segment, as int32. Padding lies outside `[0, num_segments)`.
+        ids: each row's segment, as int32, and -1 for padding.
         num_segments: the number of segments, empty ones included.
-        in_order: whether the ids are sorted by construction, so that no op checks or sorts them.
-            After reordering the rows, make the segments anew.
+        in_order: whether the ids were sorted by construction, which saves ops a sort.
         per_row: for `(batch, tokens)` ids, how many consecutive segments each row of the batch has
             to itself, or 0 if rows may share one. Devices that split such a batch send nothing.
 
@@ -44,20 +59,34 @@ class Segments:
         Array([ True,  True,  True, False], dtype=bool)
     """
 
-    ids: jax.Array
-    num_segments: int = dataclasses.field(metadata={"static": True})
-    in_order: bool = dataclasses.field(default=False, metadata={"static": True})
-    per_row: int = dataclasses.field(default=0, metadata={"static": True})
+    ids: _Ids = _Ids()
+    num_segments: int  # type: ignore[misc]
+    in_order: bool = False
+    per_row: int = 0
+
+    # Set by the constructors that sort. A pytree's round trip may rearrange the ids, and drops it.
+    _is_proved = False
+
+    @property
+    def _stored(self) -> Any:
+        """The pytree's leaf."""
+        return vars(self)["ids"]
+
+    @property
+    def _is_whole_batch(self) -> bool:
+        stored = self._stored  # a tree of shardings or of shapes has other leaves
+        holds_ids = isinstance(stored, jax.Array | np.ndarray) and stored.dtype.kind in "iu"
+        return holds_ids and batches.is_whole(stored.shape, self.num_segments, int(self.per_row))
 
     @property
     def num_rows(self) -> int:
         """The number of rows, padding included."""
-        return self.ids.size
+        return self._stored.size
 
     @property
     def mask(self) -> jax.Array:
         """True for the rows that are not padding."""
-        return in_range(self.ids, self.num_segments)
+        return in_range(self._stored, self.num_segments)
 
     @classmethod
     def from_ids(
@@ -67,8 +96,18 @@ class Segments:
         indices_are_sorted: bool = False,
     ) -> "Segments":
         """Groups by one id per row. The order is found out as the rows are read."""
-        found = as_segments("Segments.from_ids", segment_ids, num_segments)
-        return dataclasses.replace(found, ids=jnp.asarray(found.ids))
+        op = "Segments.from_ids"
+        as_hint(op, "indices_are_sorted", indices_are_sorted)
+        found = as_segments(op, segment_ids, num_segments)
+        ids, size = found.ids, found.num_segments
+        if isinstance(ids, np.ndarray) and not is_symbolic(size):  # which compiles nothing
+            ids = jnp.asarray(np.where((ids >= 0) & (ids < size), ids, np.int32(-1)))
+        elif isinstance(ids, jax.core.Tracer) or is_symbolic(size):
+            ids = _marked(ids, size)
+        else:
+            with jax.ensure_compile_time_eval():  # known ids stay known inside `jit`
+                ids = _marked(ids, size)
+        return dataclasses.replace(found, ids=ids)
 
     @classmethod
     def from_lengths(cls, lengths: ArrayLike, num_rows: int | None = None) -> "Segments":
@@ -121,7 +160,7 @@ class Segments:
                 f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
             )
         batch = jnp.arange(array.shape[0], dtype=np.int32)
-        return cls(where(array.astype(bool), batch[:, None], -1), array.shape[0], True, 1)
+        return _proved(where(array.astype(bool), batch[:, None], -1), array.shape[0], 1)
 
     @classmethod
     def from_packed(
@@ -151,8 +190,8 @@ class Segments:
         """
         numbered, per_row = number_runs(ids, max_per_row, padding, overflow)
         # A symbolic number could not be serialized with an exported program.
-        return cls(
-            numbered, numbered.shape[0] * per_row, True, 0 if is_symbolic(per_row) else per_row
+        return _proved(
+            numbered, numbered.shape[0] * per_row, 0 if is_symbolic(per_row) else per_row
         )
 
     @classmethod
@@ -168,7 +207,7 @@ class Segments:
         Examples:
             >>> segments, order = jaxops.Segments.from_unsorted(jnp.array([2, -1, 0, 2]), 3)
             >>> order.tolist(), segments.ids.tolist()
-            ([2, 0, 3, 1], [0, 2, 2, 3])
+            ([2, 0, 3, 1], [0, 2, 2, -1])
         """
         op = "Segments.from_unsorted"
         found = as_segments(op, segment_ids, num_segments)
@@ -178,7 +217,7 @@ class Segments:
                 "flatten the rows alike."
             )
         order, ids = _argsort(Context(op, plain=in_plain_jax()), found.num_segments, found.ids)
-        return cls(ids, found.num_segments, True), order
+        return _proved(ids, found.num_segments), order
 
     @classmethod
     def from_keys(
@@ -211,6 +250,22 @@ class Segments:
         return cls(ids, size), unique_keys
 
 
+def _static(segments: Segments) -> tuple[int, bool, int]:
+    return segments.num_segments, segments.in_order, segments.per_row
+
+
+def _from_leaves(static: tuple[int, bool, int], leaves: Any) -> Segments:
+    return Segments(leaves[0], *static)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Segments,
+    lambda segments: ([(jax.tree_util.GetAttrKey("ids"), segments._stored)], _static(segments)),
+    _from_leaves,
+    lambda segments: ([segments._stored], _static(segments)),
+)
+
+
 class _Unrecorded(int):
     """The `per_row` of a program that was exported without one. It takes `Segments` with any."""
 
@@ -240,11 +295,36 @@ def as_segments(
                 f"{op}: num_segments={size} contradicts the {segment_ids.num_segments} segments "
                 "of the Segments given. Leave num_segments out."
             )
+        if segment_ids._is_proved:
+            return segment_ids
         facts = segment_ids.in_order, int(segment_ids.per_row)
-        segment_ids, size = segment_ids.ids, as_size(op, "num_segments", segment_ids.num_segments)
+        size = as_size(op, "num_segments", segment_ids.num_segments)
+        segment_ids = segment_ids._stored
     ids = as_indices(op, name, segment_ids)
     size = infer_num_segments(op, ids) if size is None else size
     return Segments(to_int32(ids, size), size, *facts)
+
+
+def stored_grouping(segments: Segments, is_hinted: bool) -> tuple[Grouping, int]:
+    """The stored ids and what is known of their order, and `per_row` if they are a whole batch."""
+    order: Sortedness = "sorted" if segments.in_order else "hinted" if is_hinted else "unknown"
+    groups = Grouping(
+        ids=segments._stored,
+        segments=segments.num_segments,
+        order="proved" if segments._is_proved else order,
+    )
+    return groups, segments.per_row * segments._is_whole_batch
+
+
+def _proved(ids: jax.Array, num_segments: int, per_row: int = 0) -> Segments:
+    segments = Segments(ids, num_segments, True, per_row)
+    vars(segments)["_is_proved"] = True
+    return segments
+
+
+@jax.jit(static_argnums=1)
+def _marked(ids: jax.Array, size: int) -> jax.Array:
+    return where(in_range(ids, size), ids, -1)
 
 
 def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
@@ -260,7 +340,7 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
         within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
         message = f"{op}: {name} must describe rows in order, from 0 up to num_rows={rows}."
         report(message, rising & within)
-    return Segments(_label_rows(offsets, rows), offsets.shape[0] - 1, True)
+    return _proved(_label_rows(offsets, rows), offsets.shape[0] - 1)
 
 
 @jax.jit(static_argnums=1)
@@ -275,13 +355,14 @@ def _label_rows(offsets: jax.Array, rows: int) -> jax.Array:
     else:
         offsets = jax.lax.cummax(offsets)
     marks = jnp.zeros(rows + 1, np.int32).at[offsets].add(1)
-    return jnp.cumsum(marks[:-1]) - 1
+    return _marked(jnp.cumsum(marks[:-1]) - 1, offsets.size - 1)
 
 
 @jax.jit(static_argnums=(0, 1))
 def _argsort(ctx: Context, size: int, ids: jax.Array) -> Results:
     def sort(ids: jax.Array) -> Results:
-        return ctx.run(Argsort(ids=ids, segments=size))
+        order, ids = ctx.run(Argsort(ids=ids, segments=size))
+        return order, _marked(ids, size)
 
     return meshes.on_mesh(ctx.op, sort, [ids], None, lambda: jax.P(*meshes.partitions(ids)))
 

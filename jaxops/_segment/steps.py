@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _kernels as kernels
-from jaxops._arrays import is_symbolic, over_features
+from jaxops._arrays import is_symbolic, over_features, where
 from jaxops._dispatch import Context
 from jaxops._kernels import Grouping
 from jaxops._segment import vjp
@@ -29,8 +29,9 @@ def peak(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
 
 
 def positions(ctx: Context, groups: Grouping) -> jax.Array:
-    """Each row's number within its segment, and -1 for padding."""
-    return ctx.run(kernels.Cumsum.on(groups, x=jnp.ones_like(groups.ids)))[0] - 1
+    """Each row's number within its segment, and -1 for padding. A spoiled one is below that."""
+    (counts,) = ctx.run(kernels.Cumsum.on(groups, x=jnp.ones_like(groups.ids)))
+    return where(counts < 0, counts, counts - 1) if groups.order == "sorted" else counts - 1
 
 
 def broadcast(ctx: Context, table: jax.Array, groups: Grouping) -> jax.Array:

@@ -116,7 +116,7 @@ def test_sorting_once(how, segments):
     keys = np.where(ids < 0, segments, ids)
     assert (order.dtype, found.num_segments, found.in_order) == (np.int32, segments, True)
     np.testing.assert_array_equal(order, np.argsort(keys, kind="stable"))
-    np.testing.assert_array_equal(found.ids, np.sort(keys))
+    np.testing.assert_array_equal(found.ids, np.where(np.sort(keys) < segments, np.sort(keys), -1))
 
 
 def test_sorting_nothing_and_a_column():

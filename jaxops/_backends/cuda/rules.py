@@ -159,6 +159,7 @@ def _edges(k: EdgeContraction, without: tuple[str, ...] = ()) -> Edges:
     nodes = k.ids.size if k.sources is None else math.prod(k.table_rows("sources"))
     segments, width = math.prod(k.table_rows("ids")), math.prod(k.features)
     edges = Edges(arrays, nodes, segments, width, onto_sources=k.output == "x")
+    # A direct store loses rows that are out of order, and no kernel checks for those.
     # Where a `vmap` batch adds into one result, each entry brings its own run to the same row.
-    is_sorted = k.order == "sorted" and k.output == "y" and k.shape[: k.axis] == k.ids.shape[:-1]
+    is_sorted = k.order == "proved" and k.output == "y" and k.shape[: k.axis] == k.ids.shape[:-1]
     return edges._replace(is_sorted=is_sorted and not edges.is_empty)

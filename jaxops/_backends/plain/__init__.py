@@ -141,7 +141,7 @@ def _argsort(k: Argsort, ctx: Context) -> Results:
 def _cumsum(k: Cumsum | Carry, ctx: Context) -> Results:
     """Scans the rows in order of id, in steps that double the reach, and puts them back."""
     real, step, place = k.real(k.x.ndim), -1 if k.reverse else 1, _positions(k.ids)
-    if k.order == "sorted":  # padding, which may stand within a run, only has to go to the end
+    if k.order == "proved":  # padding, which may stand within a run, only has to go to the end
         counted = jnp.cumsum(k.real().astype(np.int32), dtype=np.int32)
         places = where(k.real(), counted - 1, counted.max(initial=0) + place - counted)
         order = _combine("sum", place, places, place.size)
