@@ -74,6 +74,7 @@ def calls(scale: float = 1.0, most_values: float = math.inf) -> Iterator[Call]:
     yield _graph("sparse graph", *sizes(64, 1_000_000, 2_000_000))["gather_reduce"]
     yield _graph("dense graph", *sizes(100, 62_000_000, 2_400_000))["gather_reduce"]
     yield _graph("dense graph", *sizes(100, 62_000_000, 2_400_000))["sorted gather_reduce"]
+    yield _rows("small graphs", *sizes(128, 262_144, 8_192))["normalize"]
     yield _rows("point clouds", *sizes(64, 1_048_576, 1_024))["normalize"]
     yield _rows("wide states", *sizes(4_096, 16_384, 64), dtype=jnp.bfloat16)["mean"]
     yield _masked_mean(*sizes(512 * 1_024, 64)[1:], tokens=512, width=1_024)

@@ -33,6 +33,8 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
     features = table.shape[index.ndim :]
     if table.size == 0 or index.size == 0:
         return jnp.zeros(index.shape + features, table.dtype)
+    if table.shape[index.ndim - 1] == 1:
+        return jnp.broadcast_to(table, index.shape + features)
     shared, numbers = _dimensions(table, index)
     sizes = (1,) * (index.ndim - len(shared)) + features
     operands = lax.squeeze(table, shared), index[..., None], lax.GatherDimensionNumbers(*numbers)

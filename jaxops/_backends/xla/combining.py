@@ -12,13 +12,7 @@ from jaxops._backends.indexing import PAIR, REDUCE, in_blocks, positions, scatte
 from jaxops._backends.xla import tuning
 from jaxops._backends.xla.edges import Edges, Rows, masked, onto
 from jaxops._backends.xla.runs import combine_in_order
-from jaxops._backends.xla.spares import (
-    SampledSpares,
-    SortedSpares,
-    Spares,
-    block_length,
-    sample_places,
-)
+from jaxops._backends.xla.spares import Spares, block_length, sample_places
 from jaxops._dispatch import Context
 from jaxops._kernels import EdgeContraction
 
@@ -31,71 +25,84 @@ def accumulate(op: Combiner, like: jax.ShapeDtypeStruct, edges: Edges, rows: Row
         return table
     rounds = op in ("sum", "prod") and jnp.issubdtype(like.dtype, jnp.inexact)
 
-    def in_order(table: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
-        values = rows(chunk, place)
-        tables = combine_in_order(op, getattr(chunk, onto(k)), size, values, ctx)
+    def unscattered(table: jax.Array, chunk: EdgeContraction, place: jax.Array) -> jax.Array:
+        index, values = getattr(chunk, onto(k)), rows(chunk, place)
+        if size == 1:  # a rectangle
+            values = jnp.where(expand(index == 0, values.ndim), values, identity(op, like.dtype))
+            tables = lax.expand_dims(REDUCE[op](values, (k.axis,)), (k.axis,))
+        else:
+            tables = combine_in_order(op, index, size, values, ctx)
         shared = [axis for axis in range(k.axis) if table.shape[axis] == 1]
         return PAIR[op](table, lax.expand_dims(REDUCE[op](tables, shared), shared))
 
-    def slots_with(spares: type[Spares] | None) -> _Slots:
-        index = getattr(masked(k), onto(k))  # made in each branch, or XLA would store it
-        return _Slots(op, table, index, ctx, spares, copies=rounds or not ctx.on_cpu)
+    if size == 1:
+        return edges.fold(unscattered, table)
+    if rounds and ctx.deterministic:  # each chunk allocates a table, so use few chunks
+        return edges.fold(unscattered, table, least=size // 4 + 1)
+    return _scattered(op, table, edges, rows, rounds)
 
-    def scattered(spares: type[Spares] | None) -> jax.Array:
-        slots, hint = slots_with(spares), _may_hint(k, ctx)
+
+def _scattered(op: Combiner, table: jax.Array, edges: Edges, rows: Rows, rounds: bool) -> jax.Array:
+    """One scatter, as in `jax.ops`, unless a sum could drift or atomic operations would queue."""
+    k, ctx = edges.whole, edges.ctx
+    has_order = onto(k) == "ids" and k.order != "unknown"
+    deals = rounds if ctx.on_cpu else ctx.platform == "cuda" and not has_order
+
+    def slots_with(spares: bool) -> _Slots:
+        index = getattr(masked(k), onto(k))  # made in each branch, or XLA would store it
+        return _Slots(op, table, index, ctx, spares, deals)
+
+    def scattered(spares: bool, hint: bool = has_order and _may_hint(edges)) -> jax.Array:
+        slots = slots_with(spares)
 
         def step(
             tables: list[jax.Array], chunk: EdgeContraction, place: jax.Array
         ) -> list[jax.Array]:
-            values = rows(chunk, place)
-            return slots.add(tables, getattr(chunk, onto(k)), place, values, hint)
+            return slots.add(tables, getattr(chunk, onto(k)), place, rows(chunk, place), hint)
 
         return slots.join(edges.fold(step, slots.empty()))
 
-    plain, is_dense = slots_with(None), _suits_dense(edges)
-    is_fixed = not is_symbolic(plain.count, size)
-    is_long = not is_fixed or plain.count > tuning.LONGEST_BLOCK
-    drifts = rounds and op == "sum" and jnp.finfo(like.dtype).bits == 32 and is_long
-    is_sorted = k.order == "sorted" and onto(k) == "ids" and not plain.shared
-    # Sampling is cheap on a CPU, and stays accurate if a caller has shuffled "sorted" ids.
-    spares: type[Spares] = SortedSpares if is_sorted and not ctx.on_cpu else SampledSpares
-    is_gradient = onto(k) == "sources" and is_fixed and plain.count >= tuning.DOUBLE_EDGES * size
+    plain = slots_with(False)
+    is_fixed = not is_symbolic(plain.count, plain.size)
+    most = tuning.LONGEST_BLOCK if ctx.on_cpu else tuning.ACCELERATOR_TERMS
+    is_long = is_symbolic(plain.count) or plain.count > most
+    may_drift = rounds and op == "sum" and jnp.finfo(table.dtype).bits == 32 and is_long
 
-    if rounds and ctx.deterministic:  # each step makes a whole table, so the steps are long
-        table = edges.fold(in_order, table, least=size // 4 + 1)
-    elif drifts and not is_sorted and ctx.platform == "cuda" and (is_dense or is_gradient):
-        return _in_double(like, edges, rows)
-    elif is_dense:
-        table = _densely(plain, masked(k).ids, rows(k, positions(k.ids)))
-    elif drifts and ctx.on_cpu and is_fixed:
-        # `lax.cond` needs no host sync on a CPU, and spare rows double the time for narrow rows.
-        table = lax.cond(plain.may_drift(), lambda: scattered(spares), lambda: scattered(None))
-    else:
-        table = scattered(spares if drifts else None)
-    return table
+    if has_order and _suits_dense(edges):  # which leaves few terms for each row, if the order holds
+        slots = slots_with(may_drift and k.order != "proved")
+        return _densely(slots, masked(k).ids, rows(k, positions(k.ids)))
+    if not (may_drift and is_fixed and ctx.platform in ("cpu", "tpu")):
+        return scattered(may_drift)
 
+    # These platforms branch without the host, so only a call with a hub pays for spare rows.
+    def without_hub() -> jax.Array:
+        if ctx.on_cpu or ctx.exported or not k.in_order or k.sources is not None or k.axis:
+            return scattered(False)
+        unsigned = k.ids.view(np.uint32)  # in which padding of -1 comes last
+        is_sorted = jnp.all(unsigned[:-1] <= unsigned[1:])
+        return lax.cond(is_sorted, lambda: sorted_scatter(unsigned), lambda: scattered(False))
 
-def _in_double(like: jax.ShapeDtypeStruct, edges: Edges, rows: Rows) -> jax.Array:
-    """Adds in double precision, which on a GPU takes one launch more where spare rows take four."""
-    wide = np.dtype(np.complex128 if like.dtype == np.complex64 else np.float64)
-    with jax.enable_x64(True):
-        sums = accumulate("sum", like.update(dtype=wide), edges, lambda *c: rows(*c).astype(wide))
-        return sums.astype(like.dtype)
+    def sorted_scatter(index: jax.Array) -> jax.Array:
+        return scatter(op, table, index, rows(k, positions(index)), indices_are_sorted=True)
+
+    return lax.cond(plain.has_hub(), lambda: scattered(True), without_hub)
 
 
-def _may_hint(k: EdgeContraction, ctx: Context) -> bool:
-    return onto(k) == "ids" and ctx.platform == "cuda" and k.order != "unknown" and tuning.MAY_HINT
+def _may_hint(edges: Edges) -> bool:
+    """Whether to tell XLA that ids are sorted, which may be false. Any JAX may run an export."""
+    is_narrow = not is_symbolic(edges.width) and edges.width <= tuning.WIDEST_HINTED
+    return tuning.MAY_HINT and edges.ctx.platform == "cuda" and not edges.ctx.exported and is_narrow
 
 
 def _suits_dense(edges: Edges) -> bool:
-    """Whether the atomic operations of a scatter would queue on few addresses of an NVIDIA GPU."""
+    """Whether, for sorted ids, a scatter's atomic operations would queue on an NVIDIA GPU."""
     k, ctx = edges.whole, edges.ctx
     if ctx.platform != "cuda" or k.sources is not None:
         return False
-    if is_symbolic(edges.count, k.segments, edges.width) or edges.count <= tuning.SERIAL_ROWS:
+    if is_symbolic(edges.count, k.segments) or edges.count <= tuning.SERIAL_ROWS:
         return False
-    queues = ctx.prefers_dense or (k.order != "unknown" and edges.width <= tuning.NARROW)
-    return queues or edges.count > tuning.LONG_SEGMENT * k.segments
+    has_many_scalars = edges.width == 1 and edges.count > tuning.ACCELERATOR_TERMS
+    return ctx.prefers_dense or has_many_scalars or edges.count > tuning.LONG_SEGMENT * k.segments
 
 
 class _Slots:
@@ -111,7 +118,7 @@ class _Slots:
         table: jax.Array,
         index: jax.Array,
         ctx: Context,
-        spares: type[Spares] | None,
+        spares: bool,
         copies: bool,
     ) -> None:
         self.op, self.table, self.ctx, self.axis = op, table, ctx, index.ndim - 1
@@ -122,7 +129,7 @@ class _Slots:
         moved = jnp.moveaxis(index, self.shared, range(self.axis - len(self.shared), self.axis))
         self.index = moved.reshape(*table.shape[: self.axis], self.count)
         self.copies = _copies(self.count, self.size) if copies else 1
-        self.spares = None if spares is None else spares(self.index)
+        self.spares = Spares(self.index) if spares else None
         self.own = self.copies * self.size
         # Cutting spare rows off a table copies it. Where that costs more than a second scatter that
         # skips most rows, they are a table of their own.
@@ -131,10 +138,11 @@ class _Slots:
             self.size > self.count or (ctx.on_cpu and width > tuning.NARROW)
         )
 
-    def may_drift(self) -> jax.Array:
+    def has_hub(self) -> jax.Array:
         """Whether, judging by a sample, some row of the copies takes thousands of edges."""
-        places = sample_places(self.index, tuning.HUB_STRIDE)
-        slots = self._dealt(take(self.index, places), places)
+        stride = tuning.CPU_HUB_STRIDE if self.ctx.on_cpu else tuning.TPU_HUB_STRIDE
+        places = sample_places(self.index, stride)
+        slots = self._slot_in_copy(take(self.index, places), places)
         buckets = min(self.own, 16 * places.shape[-1])
         hits = jnp.zeros((*places.shape[:-1], buckets), np.int32)
         slots = jnp.where(slots < 0, -1, lax.rem(slots, np.int32(buckets)))
@@ -166,7 +174,7 @@ class _Slots:
                 np.int32, place.shape, axis
             )
         place += entry * jnp.int32(self.length)
-        slots = [self._dealt(index, place)]
+        slots = [self._slot_in_copy(index, place)]
         if self.spares:
             spare = self.spares.find(index, place)
             slots = [
@@ -178,26 +186,30 @@ class _Slots:
             for pair in zip(tables, slots, strict=True)
         ]
 
-    def join(self, tables: list[jax.Array], again: bool = True) -> jax.Array:
+    def join(self, tables: list[jax.Array]) -> jax.Array:
         """Combines the copies and the spare rows into one table."""
-        axis, features = self.axis, self.table.shape[self.axis + 1 :]
-        if self.spares and not self.apart:
-            tables = jnp.split(tables[0], [self.own], axis)
-        table = tables[0]
-        if self.copies > 1:
-            copies = table.reshape(*table.shape[:axis], self.copies, self.size, *features)
-            table = REDUCE[self.op](copies, (axis,))
-        if not self.spares:
+        axis, table = self.axis, tables[0]
+        if self.spares:
+            owners = self.spares.owners
+            # Stored apart, the spare rows can be added into the array that holds them, in place.
+            rows = tables[1] if self.apart else lax.slice_in_dim(table, self.own, None, axis=axis)
+            rows = lax.optimization_barrier(rows)
+            if is_symbolic(self.count) or self.count > tuning.LONGEST_BLOCK**2:
+                # One segment may own so many spare rows that they need spare rows themselves.
+                outer = Spares(owners)
+                slot = outer.find(owners, positions(owners))
+                sums = jnp.zeros((*outer.owners.shape, *rows.shape[axis + 1 :]), rows.dtype)
+                table = scatter("sum", table, outer.owners, scatter("sum", sums, slot, rows))
+                owners = jnp.where(slot < 0, owners, -1)
+            # Sliced last, the table fuses with its reader. Without a barrier XLA would slice first.
+            table = lax.optimization_barrier(scatter("sum", table, owners, rows))
+        table = lax.slice_in_dim(table, 0, self.own, axis=axis)
+        if self.copies == 1:
             return table
-        owners, rows = self.spares.owners, tables[1]
-        if not (again and (is_symbolic(self.count) or self.count > tuning.LONGEST_BLOCK**2)):
-            return scatter(self.op, table, owners, rows)
-        # One segment may own so many spare rows that they need spare rows themselves.
-        slots = _Slots(self.op, table, owners, self.ctx, type(self.spares), copies=False)
-        sums = slots.join(slots.add(slots.empty(), owners, positions(owners), rows), again=False)
-        return PAIR[self.op](table, sums)
+        shape = (*table.shape[:axis], self.copies, self.size, *table.shape[axis + 1 :])
+        return REDUCE[self.op](table.reshape(shape), (axis,))
 
-    def _dealt(self, index: jax.Array, place: jax.Array) -> jax.Array:
+    def _slot_in_copy(self, index: jax.Array, place: jax.Array) -> jax.Array:
         slot, turn = index, place
         if self.copies > 1:
             if self.ctx.on_cpu:  # which keeps one copy in its cache at a time
@@ -218,7 +230,8 @@ def _densely(slots: _Slots, index: jax.Array, rows: jax.Array) -> jax.Array:
         kept = jnp.where(
             is_largest, in_blocks(rows, axis, block, 0), identity(slots.op, rows.dtype)
         )
-        others = jnp.where(index == take(largest, place // block), -1, index)
+        others = lax.collapse(jnp.where(blocks == largest[..., None], -1, blocks), axis)
+        others = lax.slice_in_dim(others, 0, index.shape[-1], axis=axis)
         tables = slots.add(tables, others, place, rows)
         index, rows = largest, REDUCE[slots.op](kept, (index.ndim,))
     return slots.join(slots.add(tables, index, positions(index), rows))

@@ -1,35 +1,40 @@
-"""Scans within segments. With no floating-point scatter, they are deterministic on a GPU."""
-
-from collections.abc import Callable
-from typing import Any
+"""Running sums and reductions of runs. With no floating-point scatter, a GPU repeats their bits."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._arrays import MAX_ROWS, Combiner, expand, identity, in_range, is_symbolic
+from jaxops._arrays import Combiner, expand, identity, in_range, spoil
 from jaxops._backends.indexing import PAIR, positions, scatter, take
-from jaxops._backends.xla.tuning import DENSE_BLOCK
+from jaxops._backends.xla.scans import scan_runs, shifted
 from jaxops._dispatch import Context
 from jaxops._kernels import Carry, Cumsum, Results, compose
 
-# Joins an earlier and a later row, or pytree of rows. It must be associative.
-Join = Callable[[Any, Any], Any]
 
+def running_sum(k: Cumsum | Carry, ctx: Context) -> Results:
+    """Scans the rows where they stand if their ids are sorted, and otherwise in order of id."""
+    is_one_run, can_branch = k.segments == 1, ctx.on_cpu and ctx.devices == 1
+    if k.x.size == 0:
+        return [k.x]
+    if is_one_run and isinstance(k, Cumsum) and not ctx.on_cpu:  # where `lax.cumsum` is slow
+        # Without the barrier, XLA's GPU back end (as of JAX 0.12) repeats the scan for each reader.
+        return [_real(k, lax.optimization_barrier(lax.cumsum(_real(k, k.x), k.axis, k.reverse)))]
 
-def cumsum(k: Cumsum, ctx: Context) -> Results:
-    if not is_symbolic(k.segments) and k.segments == 1 and jnp.issubdtype(k.x.dtype, jnp.integer):
-        return [_real(k, lax.cumsum(_real(k, k.x, 0), k.axis, k.reverse), 0)]
-    return [_in_runs(k, ctx, lambda index, x: _running(lax.add, index, x), _real(k, k.x, 0))]
+    def sorted_first() -> jax.Array:
+        ids, order = sort_by_index(k.ids, k.segments, ctx)
+        rows = {name: take(array, order) for name, array in k.operands().items() if name != "ids"}
+        out, _ = _scanned(k.replace(ids=ids, **rows), ctx)
+        return take(out, scatter("max", jnp.zeros_like(order), order, positions(order)))
 
-
-def carry(k: Carry, ctx: Context) -> Results:
-    def carried(index: jax.Array, rows: Any) -> jax.Array:
-        (sums, _), before = _running(compose, index, rows), positions(index) - 1
-        return jnp.where(_same_run(index, before, index, sums), take(sums, before), 0)
-
-    return [_in_runs(k, ctx, carried, (_real(k, k.x, 0), _real(k, k.weights, 1)))]
+    if not (k.in_order or is_one_run):
+        return [sorted_first()]
+    out, is_late = _scanned(k, ctx)
+    if is_one_run or k.order == "proved":
+        return [out]
+    if can_branch:  # elsewhere that would wait for the host or other devices, or compile a sort
+        return [lax.cond(is_late.any(), sorted_first, lambda: out)]
+    return [spoil(out, is_late)]
 
 
 def combine_in_order(
@@ -37,7 +42,7 @@ def combine_in_order(
 ) -> jax.Array:
     """A table of `size` rows for each batch entry, read off the end of each run."""
     index, order = sort_by_index(index, size, ctx)
-    scanned = _running(PAIR[op], index, take(rows, order))
+    _, scanned = scan_runs(PAIR[op], (index, take(rows, order)), ctx)
     last = scatter(
         "max", jnp.full((*index.shape[:-1], size), -1, np.int32), index, positions(index)
     )
@@ -56,65 +61,22 @@ def sort_by_index(index: jax.Array, size: int, ctx: Context) -> tuple[jax.Array,
     return sort()
 
 
-def _real(k: Cumsum | Carry, rows: jax.Array, padding: int) -> jax.Array:
-    return jnp.where(k.real(rows.ndim), rows, np.array(padding, rows.dtype))
+def _real(k: Cumsum | Carry, rows: jax.Array) -> jax.Array:
+    return jnp.where(k.real(rows.ndim), rows, np.zeros((), rows.dtype))
 
 
-def _in_runs(
-    k: Cumsum | Carry, ctx: Context, scan: Callable[[jax.Array, Any], jax.Array], rows: Any
-) -> jax.Array:
-    """Calls `scan(index, rows)` with each segment as one run. Padding rows must change no sum."""
+def _scanned(k: Cumsum | Carry, ctx: Context) -> tuple[jax.Array, jax.Array]:
+    """The kernel's result for sorted ids. It is wrong only for the rows marked as out of order."""
 
     def directed(array: jax.Array) -> jax.Array:
         return jnp.flip(array, k.axis) if k.reverse else array
 
-    ids, rows = directed(k.ids), jax.tree.map(directed, rows)
-    if k.order == "sorted":  # padding joins the run before it, which may go on after it
-        last_real = lax.cummax(jnp.where(in_range(ids, k.segments), positions(ids), 0), k.axis)
-        out = scan(take(ids, last_real), rows)
+    rising = jnp.int32(k.segments) - 1 - k.ids if k.reverse else k.ids
+    keys, x = directed(jnp.where(k.real(), rising, -1)), directed(k.x)
+    if isinstance(k, Cumsum):
+        highest, out = scan_runs(lax.add, (keys, x), ctx)
     else:
-        ids, order = sort_by_index(ids, k.segments, ctx)
-        out = scan(ids, _take(rows, order))
-        out = take(out, scatter("max", jnp.zeros_like(order), order, positions(order)))
-    return _real(k, directed(out), 0)
-
-
-def _running(join: Join, index: jax.Array, rows: Any) -> Any:
-    """Scans each run of `index`: rows within blocks, then the blocks' last rows."""
-    within = _doubled(join, index, rows, DENSE_BLOCK)
-    ends = positions(index[..., ::DENSE_BLOCK]) * DENSE_BLOCK + (DENSE_BLOCK - 1)
-    owners, blocks = take(index, ends), ends.shape[-1]
-    carried = _doubled(
-        join, owners, _take(within, ends), MAX_ROWS if is_symbolic(blocks) else blocks
-    )
-    return _joined(join, index, within, positions(index) // DENSE_BLOCK - 1, owners, carried)
-
-
-def _doubled(join: Join, index: jax.Array, rows: Any, block: int) -> Any:
-    """Scans the runs within each block, in a fixed number of passes that each double the reach."""
-
-    def double(level: jax.Array, rows: Any) -> Any:
-        place, reach = positions(index), jnp.int32(1) << level
-        at = jnp.where(place % block < reach, -1, place - reach)
-        return _joined(join, index, rows, at, index, rows)
-
-    return lax.fori_loop(np.int32(0), np.int32(max(block - 1, 0).bit_length()), double, rows)
-
-
-def _joined(
-    join: Join, index: jax.Array, rows: Any, at: jax.Array, owners: jax.Array, earlier: Any
-) -> Any:
-    """Joins row `at[e]` of `earlier` to row `e`, where it has the same owner."""
-
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(_same_run(index, at, owners, old), new, old)
-
-    return jax.tree.map(choose, join(_take(earlier, at), rows), rows)
-
-
-def _same_run(index: jax.Array, at: jax.Array, owners: jax.Array, like: jax.Array) -> jax.Array:
-    return expand((at >= 0) & (take(owners, at) == index), like.ndim)
-
-
-def _take(rows: Any, index: jax.Array) -> Any:
-    return jax.tree.map(lambda array: take(array, index), rows)
+        highest, (sums, _) = scan_runs(compose, (keys, (x, directed(k.weights))), ctx)
+        highest, before = shifted((highest, sums))
+        out = jnp.where(expand(highest == keys, x.ndim), before, np.zeros((), x.dtype))
+    return _real(k, directed(out)), directed((keys >= 0) & (keys < highest))

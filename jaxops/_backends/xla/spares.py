@@ -9,7 +9,6 @@ An index here is `(*batch, edges)`, with -1 for padding. Each batch entry has it
 import functools
 import math
 import operator
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,33 +16,12 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import is_symbolic
-from jaxops._backends.indexing import in_blocks, positions, scatter, take
+from jaxops._backends.indexing import positions, scatter, take
 from jaxops._backends.xla import tuning
 
 
-class Spares(Protocol):
-    owners: jax.Array  # the segment of each spare row, or -1
-
-    def __init__(self, index: jax.Array) -> None: ...
-
-    def find(self, index: jax.Array, place: jax.Array) -> jax.Array:
-        """The spare row for an edge with this index at this place among the edges, or -1."""
-
-
-class SortedSpares:
-    """For sorted ids. Each block of edges has a spare row, for its largest id."""
-
-    def __init__(self, index: jax.Array) -> None:
-        self.block = block_length(index.shape[-1])
-        self.owners = in_blocks(index, index.ndim - 1, self.block, -1).max(-1)
-
-    def find(self, index: jax.Array, place: jax.Array) -> jax.Array:
-        block = lax.div(place, np.int32(self.block))
-        return jnp.where((index == take(self.owners, block)) & (index >= 0), block, -1)
-
-
-class SampledSpares:
-    """For ids in any order. One edge in 128 is sampled, and gives its segment a spare row.
+class Spares:
+    """One edge in 128 is sampled, and gives its segment a spare row. `owners` has that, or -1.
 
     A hash table for each block of edges finds a sample by its id. An edge looks first in that of
     its own block, then in that of a block 64 times as long, and so on. Whatever share of the edges
@@ -72,6 +50,7 @@ class SampledSpares:
         self.owners = jnp.where(functools.reduce(operator.or_, found), sampled, -1)
 
     def find(self, index: jax.Array, place: jax.Array) -> jax.Array:
+        """The spare row for an edge with this index at this place among the edges, or -1."""
         spare = jnp.full_like(index, -1)
         for bucket in reversed(self._lookups(index, place)):
             sample = take(self.directory, bucket)

@@ -6,29 +6,39 @@ import jax
 # input. 2^20 rows of 0.1 then sum to within 1.4e-5.
 SERIAL_ROWS = 1024
 LONGEST_BLOCK = 4096
-SPARE_STRIDE = 128  # for unsorted ids, one edge in this many has a spare row
+SPARE_STRIDE = 128  # one edge in this many has a spare row
 
-# A CPU samples one id in HUB_STRIDE, and uses spare rows only if HUB_HITS samples are equal.
-# It misses a segment of 10,000 rows with probability 1e-7, and flags one of 256 with 1e-9.
-HUB_STRIDE = 256
+# Off a CPU sums are within 0.1%. This many equal terms, added in turn, are at worst 0.097% off.
+ACCELERATOR_TERMS = 65_536
+
+# A CPU or TPU samples one id in a stride, and uses spare rows only if HUB_HITS samples are equal. A
+# CPU misses a segment of 10,000 rows with probability 1e-7, and flags one of 256 with 1e-9. On a
+# TPU both sizes are four times as large.
+CPU_HUB_STRIDE = 256
+TPU_HUB_STRIDE = 1024
 HUB_HITS = 12
 
-# An NVIDIA GPU sums the gradient of a table in float64, if it has this many edges for each row.
-DOUBLE_EDGES = 8
-
-# Against rounding drift and GPU atomic contention, rows are scattered into copies of the table, so
-# that each row of each copy receives this many on average.
+# Against rounding drift on a CPU, and queues of atomic operations for unsorted ids on a GPU, rows
+# are scattered into copies of the table, so that each row of each copy gets this many on average.
 # Fewer than FEWEST_COPIES are not worth the pass that joins them.
 ROWS_PER_SLOT = 64
 FEWEST_COPIES = 4
 
-# On an H200, masked reductions beat a scatter, whose atomic operations queue, for sorted rows of up
-# to NARROW features and for segments that average over LONG_SEGMENT rows. Of blocks from 8 to 1024
-# rows, DENSE_BLOCK was the fastest on an H100.
+# A CPU scatters rows of over this many features into spare rows that are a table of their own.
 NARROW = 16
+
+# On an H200, masked reductions of sorted rows beat a scatter, whose atomic operations queue: for a
+# softmax, for a large call on scalars, and for segments that average over LONG_SEGMENT rows. Of
+# blocks from 8 to 1024 rows, DENSE_BLOCK was the fastest on an H100.
 LONG_SEGMENT = 256
 DENSE_BLOCK = 32
 DENSE_LEVELS = 3
+
+# A scan takes its rows in blocks of this many. A CPU takes up to LOOPED_ROWS one at a time, which
+# compiles faster.
+CPU_SCAN_BLOCK = 8
+GPU_SCAN_BLOCK = 16
+LOOPED_ROWS = 256
 
 # How many gathered values are held at once where XLA does not fuse the gather into the scatter: a
 # cache's worth on a CPU, a full launch elsewhere.
@@ -65,3 +75,5 @@ MOST_RAGGED_ROWS = 2**22
 # XLA leaves a false `indices_are_sorted` undefined. Up to this JAX, its CUDA scatter uses the flag
 # only to merge equal neighbours before an atomic update, which is right in any order.
 MAY_HINT = jax.__version_info__ <= (0, 12, 1)
+# With the flag a warp holds a whole row, and wider ones spill to local memory: openxla/xla#22233.
+WIDEST_HINTED = 1024

@@ -1,0 +1,125 @@
+"""Scans the runs of rising keys with slices alone: no gather, and no scatter."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._arrays import MAX_ROWS, expand, is_symbolic, promoted
+from jaxops._backends.indexing import in_blocks
+from jaxops._backends.xla import tuning
+from jaxops._dispatch import Context
+
+# Joins an earlier and a later row, or pytree of rows. It must be associative.
+Join = Callable[[Any, Any], Any]
+# Keys of shape `(*batch, rows)`, with -1 for padding, and arrays that begin with the same axes.
+Keyed = tuple[jax.Array, Any]
+_NO_ROW = -2  # the key of a place that holds nothing
+
+
+def scan_runs(join: Join, keyed: Keyed, ctx: Context) -> Keyed:
+    """Gives each place the highest key up to it, and the join of the rows that have that key.
+
+    For rising keys that scans each run, and skips any padding within it. In any order, the result
+    is right for every row that has no higher key before it.
+    """
+    by_key, length = functools.partial(_by_key, join), keyed[0].shape[-1]
+    most = MAX_ROWS if is_symbolic(length) else length
+    if ctx.on_cpu and ctx.devices == 1:
+        return _on_a_cpu(by_key, keyed, most)
+    if ctx.platform == "cuda" or is_symbolic(length):  # in half the launches of `associative_scan`
+        return _in_levels(by_key, keyed, most)
+    return lax.associative_scan(by_key, keyed, axis=keyed[0].ndim - 1)
+
+
+def shifted(keyed: Keyed, places: int = 1) -> Keyed:
+    """Moves the rows `places` later."""
+    keys, rows = keyed
+
+    def shift(fill: int, array: jax.Array) -> jax.Array:
+        widths = [(0, 0, 0)] * array.ndim
+        widths[keys.ndim - 1] = (places, -places, 0)
+        return lax.pad(array, np.array(fill, array.dtype), widths)
+
+    return shift(_NO_ROW, keys), jax.tree.map(functools.partial(shift, 0), rows)
+
+
+def _by_key(join: Join, earlier: Keyed, later: Keyed) -> Keyed:
+    """Joins rows of one key, and otherwise keeps the row whose key is higher."""
+
+    def choose(first: jax.Array, second: jax.Array, both: jax.Array) -> jax.Array:
+        a, b = expand(earlier[0], both.ndim), expand(later[0], both.ndim)
+        return jnp.where(a == b, both, jnp.where(a < b, second, first))
+
+    rows = jax.tree.map(choose, earlier[1], later[1], join(earlier[1], later[1]))
+    return lax.max(earlier[0], later[0]), rows
+
+
+def _blocked(by_key: Join, keyed: Keyed, block: int, before: Callable[[Keyed], Keyed]) -> Keyed:
+    """Scans each block, from what `before` gives it: the join of all the blocks before it."""
+    axis, length = keyed[0].ndim - 1, keyed[0].shape[-1]
+    blocks = jax.tree.map(lambda array: in_blocks(array, axis, block, 0), keyed)
+    column = functools.partial(lax.index_in_dim, axis=axis + 1, keepdims=False)
+    columns = [jax.tree.map(functools.partial(column, index=i), blocks) for i in range(block)]
+
+    def spread(keyed: Keyed) -> Keyed:
+        def over_block(array: jax.Array, like: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(jnp.expand_dims(array, axis + 1), like.shape)
+
+        return jax.tree.map(over_block, keyed, blocks)
+
+    scanned = spread(before(functools.reduce(by_key, columns)))
+    places = lax.broadcasted_iota(np.int32, blocks[0].shape, axis + 1)
+    for place, (keys, rows) in enumerate(map(spread, columns)):
+        scanned = by_key(scanned, (jnp.where(places < place, _NO_ROW, keys), rows))
+    whole = jax.tree.map(lambda array: lax.collapse(array, axis, axis + 2), scanned)
+    return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, length, axis=axis), whole)
+
+
+def _in_levels(by_key: Join, keyed: Keyed, most: int) -> Keyed:
+    """Scans blocks of blocks. `most` is the length, or a bound on a symbolic one."""
+    block = tuning.GPU_SCAN_BLOCK
+
+    def before(blocks: Keyed) -> Keyed:
+        """Without the barriers, XLA would compute a level again for each row that reads it."""
+        level = _in_levels(by_key, lax.optimization_barrier(blocks), -(-most // block))
+        return shifted(lax.optimization_barrier(level))
+
+    if most > 2 * block:
+        return _blocked(by_key, keyed, block, before)
+    earlier = (shifted(keyed, places) for places in range(1, most))
+    return functools.reduce(lambda later, rows: by_key(rows, later), earlier, keyed)
+
+
+def _on_a_cpu(by_key: Join, keyed: Keyed, most: int) -> Keyed:
+    """Twice as fast as `associative_scan`, and several times as fast to compile."""
+    loop = functools.partial(_in_a_loop, by_key)
+    if most <= tuning.LOOPED_ROWS:
+        return by_key(loop(keyed), keyed)
+    # The branch is always taken. It makes XLA store the operands, which a barrier does not on JAX
+    # 0.10. Otherwise whatever computes them is repeated for each row of a block.
+    has_rows = jnp.all(keyed[0][..., :1] > _NO_ROW)
+    blocked = functools.partial(_blocked, by_key, block=tuning.CPU_SCAN_BLOCK, before=loop)
+    return lax.cond(has_rows, blocked, lambda unchanged: unchanged, keyed)
+
+
+def _in_a_loop(by_key: Join, keyed: Keyed) -> Keyed:
+    """The join of the rows before each, in double precision, since float32 would drift."""
+    if keyed[0].ndim > 1:  # XLA compiles a loop as one piece of code only if its rows are small
+        return lax.map(functools.partial(_in_a_loop, by_key), keyed)
+
+    def widened(array: jax.Array) -> jax.Array:
+        is_inexact = jnp.issubdtype(array.dtype, jnp.inexact)
+        return array.astype(promoted(array.dtype, np.dtype(np.float64))) if is_inexact else array
+
+    def step(total: Keyed, row: Keyed) -> tuple[Keyed, Keyed]:
+        before = jax.tree.map(lambda wide, like: wide.astype(like.dtype), total, row)
+        return by_key(total, jax.tree.map(widened, row)), before
+
+    with jax.enable_x64(True):
+        keys, rows = jax.tree.map(lambda a: widened(jnp.zeros(a.shape[1:], a.dtype)), keyed)
+        return lax.scan(step, (keys + _NO_ROW, rows), keyed)[1]
