@@ -21,23 +21,32 @@ from jax.sharding import AbstractMesh
 from jaxops._arrays import is_symbolic
 from jaxops._dispatch.registry import BACKENDS
 from jaxops._dispatch.splitting import named_axes, plan_for
-from jaxops._kernels import Axes, Carry, Cumsum, Kernel, Matmul, Multilinear, Results, Run, Top
+from jaxops._kernels import (
+    Axes,
+    Carry,
+    Cumsum,
+    Kernel,
+    Matmul,
+    Multilinear,
+    Results,
+    Run,
+    Top,
+    Variance,
+)
 
 if TYPE_CHECKING:
     from jaxops._dispatch.context import Context
 
-# A call is cut only if the copies of a table hold at most this many times as much as a row for each
-# edge. Otherwise it runs whole and in one chunk, as plain JAX would.
-_MOST_COPIED = 2
-
 
 def compute(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
     """Runs a call over `ctx.devices` on XLA. `mesh` is the one in the operands' types, or empty."""
-    parts = _count_parts(kernel, ctx.devices) if _may_cut(kernel) else {}
-    # Inside `shard_map`, JAX refuses collectives over an axis of `vmap`, so parts share no table.
-    most = 0 if mesh.manual_axes else _MOST_COPIED * kernel.ids.size
-    if not parts or (copied := _copied_rows(kernel, parts)) > most:
+    if not _may_cut(kernel):
         return BACKENDS["xla"].compute(kernel, ctx)
+    parts = _count_parts(kernel, ctx.devices)
+    copied = _copied_rows(kernel, parts)
+    # Inside `shard_map`, JAX refuses collectives over an axis of `vmap`, so parts share no table.
+    if copied > (0 if mesh.manual_axes else _most_copied_rows(kernel, ctx.devices)):
+        return _uncut(kernel, ctx, mesh)
     run: Run
     if isinstance(kernel, Matmul):
         # Its rule lays a batch end to end, so `vmap` must map the rule's own operations. That would
@@ -61,9 +70,22 @@ def compute(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
     results = function(*operands)
     if "edges" in axes[-1]:
         return [lax.slice_in_dim(result, 0, edges, axis=kernel.axis) for result in results]
-    if kernel.SCATTERS or not mesh.auto_axes:
-        return results
-    return [_with_whole_axis(result, kernel.axis, mesh) for result in results]
+    return results if kernel.SCATTERS else _with_whole_axis(results, kernel.axis, mesh)
+
+
+def _uncut(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
+    """XLA gathers any table that has fewer rows than there are edges. This makes it do so once."""
+    small = {
+        name: table
+        for name, table in kernel.operands().items()
+        if kernel.axes(name, table.ndim)[kernel.axis] != "edges"
+        and name != "matrices"
+        and table.shape[kernel.axis] <= kernel.ids.shape[-1]
+    }
+    gathered = dict(zip(small, _with_whole_axis([*small.values()], kernel.axis, mesh), strict=True))
+    results = BACKENDS["xla"].compute(kernel.replace(**gathered), ctx)
+    has_steps = isinstance(kernel, Variance) and kernel.segments <= kernel.ids.shape[-1]
+    return _with_whole_axis(results, kernel.axis, mesh) if has_steps else results
 
 
 def _may_cut(kernel: Kernel) -> bool:
@@ -88,17 +110,22 @@ def _count_parts(kernel: Kernel, devices: int) -> dict[str, int]:
     return {axis: count for axis, count in parts.items() if count > 1}
 
 
-def _copied_rows(kernel: Kernel, parts: dict[str, int]) -> float:
+def _copied_rows(kernel: Kernel, parts: dict[str, int]) -> int:
     """How many rows all copies of the largest table have, or 0 if no parts share a table."""
     rows = [0]
-    if kernel.spans():  # a softmax has tables that are neither operands nor results
-        rows.append(parts.get("edges", 0) * math.prod(kernel.ids.shape[:-1]) * kernel.segments)
+    if "edges" in parts and kernel.spans():  # a softmax's tables are neither operands nor results
+        rows.append(parts["edges"] * math.prod(kernel.ids.shape[:-1]) * kernel.segments)
     for shape, axes in zip(_shapes(kernel), named_axes(kernel), strict=True):
         copies = math.prod(count for axis, count in parts.items() if axis not in axes)
         rows.append(copies * math.prod(shape[: kernel.axis + 1]) if copies > 1 else 0)
-    if isinstance(kernel, Matmul):  # a matrix counts as the rows, in and out, of as many values
-        return max(rows) * math.prod(kernel.sides) / sum(kernel.sides)
     return max(rows)
+
+
+def _most_copied_rows(kernel: Kernel, devices: int) -> float:
+    """Beyond this a call holds less if it runs whole and in one chunk, as plain JAX would."""
+    if isinstance(kernel, Matmul):  # whose sort by segment would bring every row to every device
+        return devices * kernel.ids.size * sum(kernel.sides) / math.prod(kernel.sides)
+    return 2 * kernel.ids.size  # a whole call holds about two gathered rows for each edge
 
 
 def _shapes(kernel: Kernel) -> list[tuple[int, ...]]:
@@ -141,8 +168,13 @@ def _mapped(
     return [part if at is None else lax.collapse(part, at, at + 2) for part, at in results]
 
 
-def _with_whole_axis(table: jax.Array, axis: int, mesh: AbstractMesh) -> jax.Array:
-    """Keeps XLA from sharding each step of `across` as the result is, and gathering it again."""
-    spec = jax.P(*(None if i == axis else jax.P.UNCONSTRAINED for i in range(table.ndim)))
+def _with_whole_axis(tables: Results, axis: int, mesh: AbstractMesh) -> Results:
+    """Asks XLA not to shard that axis. For results, that holds for the steps before them too."""
+    if not mesh.auto_axes:
+        return tables
+    specs = [
+        jax.P(*(None if i == axis else jax.P.UNCONSTRAINED for i in range(table.ndim)))
+        for table in tables
+    ]
     with jax.sharding.use_abstract_mesh(mesh):
-        return lax.with_sharding_constraint(table, spec)
+        return lax.with_sharding_constraint(list(tables), specs)

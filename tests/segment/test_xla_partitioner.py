@@ -21,6 +21,8 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = pytest.mark.slow
 
 INPUTS = make_inputs(rows=256, segments=16, width=4)
+SHARDED = Inputs(*[P("d")] * 7)
+BY_FEATURES = Inputs(*[P(None, "d")] * 7)._replace(weights=P(), ids=P(), sources=P())
 
 
 def vision(x):
@@ -76,7 +78,6 @@ def collectives_in_loops(program):
         return [op for body in bodies for own in body for op in (own.op, *within(own))]
 
     loops = [step for body in module.computations.values() for step in body if step.op == "while"]
-    assert loops
     return [op for loop in loops for op in within(loop) if op in traffic.COLLECTIVES]
 
 
@@ -153,6 +154,15 @@ def test_a_sharded_batch_sends_only_the_gradient_of_a_shared_table(batch, table,
     )
 
 
+@slow
+def test_a_sharded_batch_sends_nothing_in_any_op():
+    names = tuple(name for name in EVERY_OP if name not in catalogue.CHUNKED)
+    batch = stack([make_inputs(seed, rows=128) for seed in range(8)])
+    placed = place(batch, make_mesh(AxisType.Auto, (8,)), SHARDED)[:]
+    evaluate = jax.vmap(lambda *arrays: catalogue.evaluate(names, Inputs(*arrays)))
+    assert not traffic.collectives(split_by_xla(evaluate, *placed))
+
+
 def stock(name, inputs):
     """The op as a user of `jax.ops` writes it."""
     x, table, weights, ids, sources, *_ = inputs
@@ -193,13 +203,9 @@ def both_programs(name, rows, segments, specs, platform="tpu", width=32):
     return program(catalogue.call), program(stock)
 
 
-SHARDED = Inputs(*[P("d")] * 7)
-BY_FEATURES = Inputs(*(P() if i in (2, 3, 4) else P(None, "d") for i in range(7)))
-
-
 def test_a_graph_sends_its_tables_once_and_holds_no_row_for_each_edge():
     ours, theirs = both_programs("gather_sum", 2**24, 2**15, SHARDED)
-    assert not collectives_in_loops(ours)
+    assert " while(" in ours.as_text() and not collectives_in_loops(ours)
     assert traffic.bytes_sent(ours) <= 1.01 * traffic.bytes_sent(theirs)
     assert ours.memory_analysis().temp_size_in_bytes < 2**24 * 32 * 4 / 8 / 2
 
@@ -210,7 +216,7 @@ def test_a_graph_sends_its_tables_once_and_holds_no_row_for_each_edge():
     [
         (2**12, "cuda", SHARDED),
         (2**19, "tpu", SHARDED),
-        (2**21, "tpu", BY_ROWS),
+        (2**21, "tpu", SHARDED),
         (2**12, "tpu", BY_FEATURES),
     ],
     ids=["long segments", "short segments", "too short to cut", "features"],
@@ -219,6 +225,19 @@ def test_a_graph_sends_its_tables_once_and_holds_no_row_for_each_edge():
 def test_at_most_half_as_much_again_is_sent_as_by_plain_jax(name, segments, platform, specs):
     ours, theirs = both_programs(name, 2**22, segments, specs, platform)
     assert traffic.bytes_sent(ours) <= 1.5 * traffic.bytes_sent(theirs)
+
+
+@pytest.mark.parametrize("segments", [4, pytest.param(8, marks=slow), pytest.param(64, marks=slow)])
+def test_experts_run_in_parts_or_with_no_loop(segments):
+    inputs = make_inputs(rows=128, segments=segments, width=48)
+    placed = place(inputs, make_mesh(AxisType.Auto, (8,)))[:]
+
+    def evaluate(*arrays):
+        return catalogue.evaluate(["matmul"], Inputs(*arrays))
+
+    program = split_by_xla(evaluate, *placed, platform="cpu")
+    catalogue.assert_results(program(*placed), catalogue.expected(["matmul"], inputs))
+    assert not collectives_in_loops(program)
 
 
 def test_shardings_that_only_jit_knows(short_chunks):

@@ -35,6 +35,8 @@ def rule(backend: Backend) -> Rule:
             return [ragged.matmul(k, lambda: _in_a_loop(k, run, ctx))]
         if not ctx.on_cpu and _fits_at_once(k):
             return [_at_once(k, run, ctx)]
+        if ctx.devices > 1 and not is_symbolic(k.ids.size, k.segments, *k.sides):
+            return _without_a_loop(k, run, ctx)
         return [_in_a_loop(k, run, ctx)]
 
     def matmul(k: Matmul, ctx: Context) -> Results:
@@ -55,6 +57,14 @@ def _is_small(k: Matmul) -> bool:
     """Whether a matrix for each row costs less than finding the blocks."""
     products = k.ids.size * math.prod(k.sides)
     return not is_symbolic(products) and products <= tuning.FEW_PRODUCTS
+
+
+def _without_a_loop(k: Matmul, run: Run, ctx: Context) -> Results:
+    """For a call that XLA's partitioner splits, which would send rows on every trip of a loop."""
+    is_short = k.ids.size <= ctx.devices * k.segments  # so a device gathers at most a whole table
+    if is_short or _sizes_at_once(k)[1] > tuning.LONGEST_BLOCK:
+        return compositions.matmul(k, run)
+    return [_at_once(k, run, ctx)]
 
 
 def _at_once(k: Matmul, run: Run, ctx: Context) -> jax.Array:
