@@ -2,10 +2,10 @@
 
 from jaxops import _backends, _pickles  # noqa: F401 (the back ends register themselves)
 from jaxops._dispatch import available_implementations, plain_jax
+from jaxops._edges.ops import gather_map, gather_map_reduce
 from jaxops._segment.argmax import segment_argmax, segment_argmin
 from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
 from jaxops._segment.dense import segment_from_dense, segment_to_dense
-from jaxops._segment.edgewise import gather_map, gather_map_reduce
 from jaxops._segment.gather import gather_reduce
 from jaxops._segment.moments import (
     segment_count,

@@ -117,6 +117,20 @@ def test_message_networks(page):
     chex.assert_trees_all_close(found, slopes(*kernels), atol=1e-5)
 
 
+def test_dropout_gives_each_edge_its_own_mask(page):
+    expected = np.zeros((4, 8))
+    for key, (source, target) in zip(jax.random.split(jax.random.key(0), 6), EDGES, strict=False):
+        expected[target] += 2 * page.v[source, 0] * ~np.array(jax.random.bernoulli(key, 0.5, (8,)))
+    np.testing.assert_allclose(page.noisy, expected, atol=1e-5)
+
+
+def test_edge_embedder(page):
+    embed, update = (np.float64(page.decoder["params"][n]["kernel"]) for n in ("embed", "update"))
+    edges = np.float64(page.features[:5]) @ embed  # the biases start at 0
+    edges += np.hstack([edges, page.v[SOURCES, 0], page.v[TARGETS, 0]]) @ update
+    np.testing.assert_allclose(page.decoded, np.eye(4)[:, TARGETS] @ edges, atol=1e-4)
+
+
 def test_policy_loss(page):
     # The answers to prompt 0 score 1, 4 and 7, and those to prompt 1 score 3 and 1.
     advantages, losses = np.array([-1, 0, 1, 0.5**0.5, -(0.5**0.5)]), [0.5, 4, 7, 2, 5.5]

@@ -16,6 +16,9 @@ from benchmarks.suites.gather import describe
 GRAPH = Rows(400_000, 64, 20_000, shuffled=True)
 # Plain JAX holds 36 KB for each edge of the tensor-product network.
 CRYSTAL = Rows(100_000, 32, 2_500, shuffled=True)
+# Each atom has about 50 neighbours. A neighbour list comes sorted by one of its ends.
+LIQUID = Rows(400_000, 3, 8_000)
+SMALL_GRAPHS, DEEP = 256, 24
 EDGE_FEATURES, RADIAL_FEATURES, HEADS, LAYERS = 16, 8, 4, 3
 _TOLERANCES = (1e-3, 3e-2)  # as in models.py
 
@@ -34,6 +37,16 @@ def workloads(scale: float) -> Iterator[Workload]:
     graph = CRYSTAL.times(scale)
     cell = Cell("loss on forces", functools.partial(_race, force_field, graph), _TOLERANCES)
     yield Workload("tensor products", describe(graph), [cell])
+    for name, factor in (("pair potential", 1), ("fifty times", 50)):
+        graph = LIQUID.times(scale * factor)
+        race = functools.partial(_race, pair_potential, graph)
+        yield Workload(name, describe(graph), [Cell("energy and forces", race, _TOLERANCES)])
+    graphs = max(round(SMALL_GRAPHS * scale), 2)
+    cell = Cell("grad of vmap", functools.partial(_small_graphs, graphs), _TOLERANCES)
+    yield Workload("small graphs", f"{graphs} x 32 edges, an MLP of width 1,024", [cell])
+    graph, layers = GRAPH.times(scale), max(round(DEEP * min(scale, 1)), 1)
+    cell = Cell("compiling the gradient", functools.partial(_compiling, graph, layers), None)
+    yield Workload(f"{DEEP} edge MLPs", describe(graph), [cell])
 
 
 def unchunked(
@@ -49,11 +62,16 @@ def unchunked(
 def _race(model: Function, graph: Rows) -> list[Contestant]:
     """A model gives its problem, its function of `(propagate, *arrays)`, and its constants."""
     problem, function, *constants = model(graph)
-    constants += [graph.sources, graph.ids]
-    ours = functools.partial(function, jaxops.gather_map_reduce)
+    return _both(problem, function, *constants, graph.sources, graph.ids)
+
+
+def _both(
+    problem: Problem, function: Function, *constants: Any, **options: Any
+) -> list[Contestant]:
+    ours, plain = (functools.partial(function, f) for f in (jaxops.gather_map_reduce, unchunked))
     return [
-        problem.in_jax("jaxops", ours, *constants, role="ours"),
-        problem.in_jax("jax.ops", functools.partial(function, unchunked), *constants),
+        problem.in_jax("jaxops", ours, *constants, role="ours", **options),
+        problem.in_jax("jax.ops", plain, *constants, **options),
     ]
 
 
@@ -117,6 +135,55 @@ def force_field(graph: Rows) -> tuple[Any, ...]:
     shapes = ((RADIAL_FEATURES, 64), (64, 9 * width), (width, width))
     weights = tuple(noise((LAYERS, *shape), 3 + i) / 8 for i, shape in enumerate(shapes))
     return Problem(weights, jnp.ones((1, 1))), loss, 4 * noise((atoms, 3), 7), graph.nodes
+
+
+def pair_potential(graph: Rows) -> tuple[Any, ...]:
+    """Lennard-Jones with a soft core, in a periodic box. The backward pass gives the forces."""
+
+    def pair(source: Any, target: Any, _: Any) -> Any:
+        step = target - source
+        squared = ((step - 4 * jnp.round(step / 4)) ** 2).sum(1)
+        sixth = (squared + 0.8) ** -3
+        return jnp.where(squared < 2.5**2, 4 * (sixth**2 - sixth), 0)
+
+    def energy(propagate: Function, positions: Any, *edges: Any) -> Any:
+        data = {"source_data": positions, "target_data": positions}
+        return propagate(pair, *edges, len(positions), **data)
+
+    return Problem((2 * graph.nodes,), jnp.ones(graph.segments)), energy
+
+
+def _small_graphs(graphs: int, nodes: int = 12, edges: int = 32) -> list[Contestant]:
+    def layer(propagate: Function, first: Any, second: Any, *batch: Any) -> Any:
+        def message(source: Any, target: Any, _: Any) -> Any:
+            return jax.nn.silu(jnp.concatenate([source, target], 1) @ first) @ second
+
+        def of_graph(x: Any, *ends: Any) -> Any:
+            return propagate(message, *ends, nodes, source_data=x, target_data=x)
+
+        return jax.vmap(of_graph)(*batch)
+
+    weights = noise((128, 1024), 3) / 8, noise((1024, 1024), 4) / 32
+    problem = Problem(weights, noise((graphs, nodes, 1024), 2))
+    ends = jax.random.randint(jax.random.key(0), (2, graphs, edges), 0, nodes)
+    return _both(problem, layer, noise((graphs, nodes, 64), 1), *ends)
+
+
+def _compiling(graph: Rows, layers: int) -> list[Contestant]:
+    """Each call traces, lowers and compiles the whole model, and runs nothing."""
+    problem, layer, e = edge_mlp(graph)
+    x, *weights = problem.inputs
+
+    def compile_model(propagate: Function) -> Any:
+        def loss(weights: Any, x: Any, *graph: Any) -> Any:
+            for own in weights:
+                x += layer(propagate, x, *own, *graph)
+            return x.sum()
+
+        jax.jit(jax.grad(loss)).lower([weights] * layers, x, e, graph.sources, graph.ids).compile()
+        return x
+
+    return _both(Problem(()), compile_model, jit=False)
 
 
 def _attention(graph: Rows) -> list[Contestant]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxops._arrays import expand, where, wide_type
 from jaxops._dispatch import Context
+from jaxops._edges.graph import Graph
+from jaxops._edges.running import map_edges
 from jaxops._kernels import Extremum, Fill, Grouping, Mean, unit_for
-from jaxops._segment.chunked import map_edges
 from jaxops._segment.dtypes import as_factor, float_type, product_type
-from jaxops._segment.edges import Graph
 
 
 def gathered_variance(
@@ -43,7 +43,7 @@ def gathered_variance(
 
     nodes = Grouping(ids=sources, segments=x.shape[0])
     graph = Graph(nodes, groups, (x, (centre, 1 / unit), weights))
-    mean, square = map_edges(ctx.replace(out_sharding=None), powers, graph, "mean", None)
+    mean, square = map_edges(ctx.replace(out_sharding=None), powers, graph, "mean", budget=0)
     scaled = square - _squared(mean)
     # Equal terms give exactly 0, and rounding no negative number. The derivatives stay as they are.
     scaled -= jax.lax.stop_gradient(where(is_flat | (scaled < 0), scaled, 0))

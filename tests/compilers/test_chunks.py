@@ -37,8 +37,7 @@ def temporaries(model, graph, propagate):
     ],
     ids=["relu", "edge MLP", "force field"],
 )
-def test_chunks_take_a_tenth_of_the_temporaries(model, graph, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # which chooses the chunks' length
+def test_chunks_take_a_tenth_of_the_temporaries(model, graph):
     forms = jaxops.gather_map_reduce, messages.unchunked
     ours, plain = (temporaries(model, graph.times(10), form) for form in forms)
     assert ours < plain / 10

@@ -1,6 +1,8 @@
 """`gather_map_reduce` and `gather_map` against one call of the function on the real edges."""
 
 import functools
+import gc
+import weakref
 
 import hypothesis
 import hypothesis.strategies as st
@@ -120,9 +122,87 @@ def test_values_and_gradients(form, backend):
 
 
 @pytest.mark.parametrize("form", ["mean", "map"])
+@pytest.mark.parametrize("chunk_size", [CHUNK, None])
 @pytest.mark.slow
-def test_second_and_forward_derivatives(form):
-    assert_same(program(form, derivatives)(*graph()), expected(form, derivatives))
+def test_second_and_forward_derivatives(form, chunk_size):
+    results = program(form, derivatives, chunk_size=chunk_size)(*graph())
+    assert_same(results, expected(form, derivatives))
+
+
+def test_few_edges_are_one_chunk_that_computes_nothing_twice():
+    step = program("mean", chunk_size=None)
+    assert_same(step(*graph()), expected("mean"))
+    text = str(step.trace(*graph()).jaxpr)
+    assert (text.count(" tanh "), text.count("jaxops_chunks")) == (1, 0)
+
+
+def blocks_of(x, w, sources, targets, **options):
+    def fn(source, target, _):
+        return jnp.tanh((source - 2 * target) @ w)
+
+    out = jaxops.gather_map_reduce(fn, sources, targets, source_data=x, target_data=x, **options)
+    return (out**2).sum()
+
+
+@pytest.mark.parametrize(
+    "edges, width", [(5003, 4), pytest.param(300_007, 32, marks=pytest.mark.slow)]
+)
+def test_a_prime_number_of_edges_in_several_blocks(edges, width):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal((n, width), np.float32) / 4 for n in (500, width))
+    sources, targets = rng.integers(-1, 500, (2, edges), np.int32)
+    s, t = (index[(sources >= 0) & (targets >= 0)] for index in (sources, targets))
+
+    def plain(x, w):
+        return (jax.ops.segment_sum(jnp.tanh((x[s] - 2 * x[t]) @ w), t, 500) ** 2).sum()
+
+    step = jax.jit(jax.grad(blocks_of, (0, 1)))
+    assert ("jaxops_chunks" in str(step.trace(x, w, sources, targets).jaxpr)) == (width == 32)
+    for ours, theirs in zip(
+        step(x, w, sources, targets), jax.grad(plain, (0, 1))(x, w), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max())
+
+
+def test_one_chunk_compiles_nothing_for_a_second_eager_call(caplog):
+    sources, targets, floats = graph()
+    step = functools.partial(jax.grad(blocks_of), floats["x"])
+    step(floats["w"], sources, targets)
+    with jax.log_compiles():
+        step(2 * floats["w"], sources, targets)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_an_eager_gradient_by_a_python_number_calls_fn_once(chunk_size):
+    calls = []
+
+    def total(scale):
+        def fn(source, target, edge):
+            calls.append(len(edge))
+            return scale * edge
+
+        options = {"edge_data": [1.0, 2.0, 4.0], "chunk_size": chunk_size}
+        return jaxops.gather_map_reduce(fn, [0] * 3, [0] * 3, 1, **options)[0]
+
+    assert jax.grad(total)(2.0) == 7
+    assert calls == [chunk_size or 3]
+
+
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_what_fn_closes_over_is_not_kept_alive(chunk_size):
+    def total(w):
+        options = {"edge_data": np.ones(3, np.float32), "chunk_size": chunk_size}
+        return jaxops.gather_map(lambda s, t, e: w.sum() * e, [0] * 3, [0] * 3, **options).sum()
+
+    w = jnp.ones(5)
+    assert total(w) == 15
+    alive = weakref.ref(w)
+    del w
+    gc.collect()
+    assert alive() is None
+    with jax.checking_leaks():
+        jax.jit(total).trace(np.ones(5, np.float32))
 
 
 @pytest.mark.slow
@@ -162,6 +242,34 @@ def test_no_real_edge_gives_zeros(form, edges, backend):
     assert not any(np.any(leaf) for leaf in jax.tree.leaves((slopes, out)))
 
 
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_a_mapped_graph_without_edges_spoils_no_gradient(chunk_size):
+    def energy(w, scale, x, index):
+        options = {"source_data": x, "chunk_size": chunk_size}
+        fn = lambda s, t, e: jnp.log(w * scale * s)  # noqa: E731
+        return jaxops.gather_map_reduce(fn, index, index, 1, **options)[0]
+
+    def total(*arrays):
+        return jax.vmap(energy, (None, 0, 0, 0))(*arrays, np.int32([[-1] * 3, [0, -1, 0]])).sum()
+
+    arrays = np.float32(2), np.float32([0, 4]), np.float32([[np.nan], [8]])
+    slopes = jax.jit(jax.grad(total, (0, 1, 2)))(*arrays)
+    assert [slope.tolist() for slope in slopes] == [1, [0, 0.5], [[0], [0.25]]]
+    none = np.float32(2), arrays[1][:0], arrays[2][:0], np.zeros((0, 3), np.int32)
+    assert jax.eval_shape(jax.vmap(energy, (None, 0, 0, 0)), *none).shape == (0,)
+
+
+@pytest.mark.parametrize("chunk_size", [16, None])
+def test_mapped_graphs_share_one_gradient_of_a_parameter(chunk_size):
+    def total(w, x, ends):
+        each = functools.partial(blocks_of, chunk_size=chunk_size)
+        return jax.vmap(each, (0, None, 0, 0))(x, w, ends, ends).sum()
+
+    w, x = (jax.ShapeDtypeStruct(s, np.float32) for s in ((512, 512), (64, 8, 512)))
+    compiled = jax.jit(jax.grad(total)).lower(w, x, np.zeros((64, 32), np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 * w.size * 4 / 2
+
+
 @pytest.mark.parametrize("form", ["mean", "map"])
 def test_bfloat16(form):
     sources, targets, floats = graph()
@@ -184,6 +292,28 @@ def test_a_hub_and_a_parameter_add_up_in_float32():
     assert [leaf.item() for leaf in jax.tree.leaves(out)] == [3008] * 3  # which is 3000, rounded
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("features", [(), (0,), (3,), (2, 19)])
+def test_chunks_are_added_into_their_table(features, dtype, native, x64):
+    rng = np.random.default_rng(0)
+    rows = rng.integers(-4, 5, (9000, *features)).astype(dtype)
+    targets = (703 * rng.random(9000) ** 4).astype(np.int32) - 1  # with hubs, and both paddings
+    desired = np.zeros((703, *features), dtype)
+    np.add.at(desired, targets, rows)
+    options = {"edge_data": rows, "chunk_size": 4000, "implementation": "native"}
+    sums = jaxops.gather_map_reduce(lambda s, t, e: e, 0 * targets, targets, 700, **options)
+    np.testing.assert_array_equal(sums, desired[:700], strict=True)
+
+
+def test_shuffled_segments_that_claim_to_be_sorted(implementation):
+    ordered = jaxops.Segments.from_lengths([2000, 1000, 1000])
+    order = np.random.default_rng(0).permutation(4000)
+    targets = jax.tree.map(lambda ids: ids[order], ordered)
+    options = {"edge_data": np.ones(4000), "chunk_size": 1500, "implementation": implementation}
+    sums = jaxops.gather_map_reduce(lambda s, t, e: e, order, targets, **options)
+    assert sums.tolist() == [2000, 1000, 1000]
+
+
 @pytest.mark.slow
 def test_a_hub_of_ten_million_edges(implementation):
     def total(x):
@@ -200,7 +330,8 @@ MAPPED = {"indices": (0, 0, {"x": None, "w": None, "r": 0}), "w": (None, None, {
 
 @pytest.mark.parametrize("form", ["sum", pytest.param("map", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mapped", MAPPED)
-def test_gradient_of_vmap(mapped, form):
+@pytest.mark.parametrize("chunk_size", [CHUNK, pytest.param(None, marks=pytest.mark.slow)])
+def test_gradient_of_vmap(chunk_size, mapped, form):
     axes = (*MAPPED[mapped][:2], dict.fromkeys("xwr") | MAPPED[mapped][2])
 
     def each(f, *trees):
@@ -213,17 +344,19 @@ def test_gradient_of_vmap(mapped, form):
         items = (each(lambda axis, a, i=i: a if axis is None else a[i], whole) for i in range(2))
         return jax.tree.map(lambda *a: jnp.stack(a), *(unchunked(form, *item) for item in items))
 
-    together = functools.partial(jax.vmap(functools.partial(chunked, form), axes), *batch[:2])
+    of_one = functools.partial(chunked, form, chunk_size=chunk_size)
+    together = functools.partial(jax.vmap(of_one, axes), *batch[:2])
     results = (jax.jit(functools.partial(gradients, f))(batch[2]) for f in (together, one_by_one))
     assert_same(*results)
 
 
-def test_fn_may_have_only_a_custom_vjp_or_be_transposed():
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_fn_may_have_only_a_custom_vjp_or_be_transposed(chunk_size):
     doubled = jax.custom_vjp(lambda x: x)
     doubled.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
 
     def sums(fn, x):
-        options = {"source_data": x, "chunk_size": 2}
+        options = {"source_data": x, "chunk_size": chunk_size}
         return jaxops.gather_map_reduce(lambda s, t, e: fn(s), [0, 0, 1], [1, 0, 1], 2, **options)
 
     x = np.float32([1, 10])
@@ -310,7 +443,8 @@ ROWS = np.ones((3, 2), np.float32)
 MISTAKES = {
     r"one row for each edge.*result has shape \(\)": {"fn": lambda s, t, e: e.sum()},
     r"one row for each edge.*result\['b'\]": {"fn": lambda s, t, e: {"a": e, "b": e[1:]}},
-    r"one row for each edge.*has shape \(2,\)": {"fn": lambda s, t, e: e.sum(0), "chunk_size": 2},
+    "other edges, through reduce_sum": {"fn": lambda s, t, e: e.sum(0), "chunk_size": 2},
+    "initializing='yes' is not": {"initializing": "yes"},
     "fn must be a function": {"fn": ROWS},
     r"same number of rows.*source_data\[1\] has shape \(2, 2\)": {"source_data": (ROWS, ROWS[1:])},
     r"edge_data\['u'\] has shape \(\).*close over": {"edge_data": {"e": ROWS, "u": 1.0}},

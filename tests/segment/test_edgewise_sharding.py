@@ -1,8 +1,10 @@
 """`gather_map_reduce` and `gather_map` on a mesh, with parameters that the function closes over."""
 
 import functools
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
@@ -11,9 +13,11 @@ import jaxops
 from benchmarks.traffic import collectives
 
 from .test_edgewise import (
+    CHUNK,
     NODES,
     WIDTH,
     assert_same,
+    blocks_of,
     chunked,
     derivatives,
     expected,
@@ -28,17 +32,80 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 BY_EDGES = (P("d"), P("d"), {"x": P(), "w": P(), "r": P("d")})
 
 
+def assert_loops_send_nothing(compiled):
+    lines = compiled.as_text().splitlines()
+    assert any(" while(" in line for line in lines)
+    sends = r" (all-\w+|all-to-all|reduce-scatter|collective-permute)\(.*while/body"
+    assert not [line for line in lines if re.search(sends, line)]
+
+
 @both_kinds
 @pytest.mark.parametrize("form", ["mean", "map"])
-def test_each_device_loops_over_its_own_edges(kind, form):
+@pytest.mark.parametrize("chunk_size", [100, None])
+def test_each_device_computes_its_own_edges(kind, form, chunk_size):
     whole = graph(edges=4096)
     with jax.set_mesh(make_mesh(kind, (4,))):
         placed = jax.device_put(whole, BY_EDGES)
-        compiled = program(form, chunk_size=100).lower(*placed).compile()
+        compiled = program(form, chunk_size=chunk_size).lower(*placed).compile()
     assert_same(compiled(*placed), program(form, chunk_size=100)(*whole), 1e-4)
     sizes = [size for _, size in collectives(compiled)]
     assert len(sizes) <= 12
     assert max(sizes) <= 4 * NODES * WIDTH * 4
+    if chunk_size:
+        assert_loops_send_nothing(compiled)
+
+
+@pytest.mark.parametrize("how", ["exported for a TPU", "in_shardings", "mapped"])
+def test_the_devices_sums_are_added_once(how):
+    sources, targets, floats = graph(edges=4096)
+    arrays, specs = (floats["x"], floats["w"], sources, targets), (P("d"), P(), P("d"), P("d"))
+    loss = functools.partial(blocks_of, chunk_size=100)
+    if how == "mapped":
+        arrays = (np.stack([floats["x"]] * 4), floats["w"], *(a.reshape(4, -1) for a in arrays[2:]))
+        loss = lambda *a, one=loss: jax.vmap(one, (0, None, 0, 0))(*a).sum()  # noqa: E731
+    mesh = make_mesh(jax.sharding.AxisType.Auto, (4,))
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    step, placed = jax.value_and_grad(loss, (0, 1)), jax.device_put(arrays, shardings)
+    split = jax.jit(step, in_shardings=shardings)
+    if how == "exported for a TPU":
+        anywhere = [jax.export.DisabledSafetyCheck.platform()]
+        saved = jax.export.export(split, platforms=["tpu"], disabled_checks=anywhere)(*placed)
+        split = jax.jit(saved.call)
+    compiled = split.lower(*arrays if how == "in_shardings" else placed).compile()
+    assert_loops_send_nothing(compiled)
+    assert_same(compiled(*placed), jax.jit(step)(*arrays), 1e-4)
+
+
+def test_functions_that_differ_only_in_a_constant_of_an_inner_jit():
+    def sums(scale, rows, index):
+        scaled = jax.jit(lambda rows: rows @ (scale * np.eye(64, dtype=np.float32)))
+        options = {"edge_data": rows, "chunk_size": 2}
+        return jaxops.gather_map_reduce(lambda s, t, e: scaled(e), index, index, 1, **options)
+
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, (2,))):
+        arrays = jax.device_put((np.ones((8, 64), np.float32), np.zeros(8, np.int32)), P("d"))
+        both = jax.jit(lambda *a: [sums(scale, *a)[0, 0] for scale in (1, 3)])(*arrays)
+    assert both == [8, 24]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_backward_rule_may_print(devices, capsys):
+    def backward(_, cotangent):
+        jax.debug.print("backward", ordered=devices == 1)
+        return (2 * cotangent,)
+
+    doubled = jax.custom_vjp(lambda x: x)
+    doubled.defvjp(lambda x: (x, None), backward)
+
+    def total(rows, index):
+        options = {"edge_data": rows, "chunk_size": 2}
+        return jaxops.gather_map(lambda s, t, e: doubled(e), index, index, **options).sum()
+
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, (devices,))):
+        arrays = jax.device_put((np.ones(8, np.float32), np.zeros(8, np.int32)), P("d"))
+        assert jax.jit(jax.grad(total))(*arrays).tolist() == [2] * 8
+    jax.effects_barrier()
+    assert capsys.readouterr().out.count("backward") == 4
 
 
 @both_kinds
@@ -64,7 +131,7 @@ def test_inside_shard_map(shape, x, plain):
         return jax.lax.psum(chunked("sum", sources, targets, floats, chunk_size=4), "d")
 
     def sums(floats):
-        floats = floats | {"x": jax.numpy.tile(floats["x"], (4 if x else 1, 1))}
+        floats = floats | {"x": jnp.tile(floats["x"], (4 if x else 1, 1))}
         specs = {"in_specs": (*BY_EDGES[:2], BY_EDGES[2] | {"x": x}), "out_specs": P()}
         return jax.shard_map(on_device, mesh=mesh, axis_names={"d"}, **specs)(
             sources, targets, floats
@@ -94,6 +161,68 @@ def test_a_function_that_closes_over_varying_and_shared_arrays():
     assert [slope.tolist() for slope in slopes] == [[21000, 21000], [6300], [30, 60]]
 
 
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_a_device_without_edges_spoils_no_gradient(chunk_size):
+    def on_device(w, own, x, index):
+        options = {"source_data": x, "chunk_size": chunk_size}
+        slope = jax.grad(lambda w: total(w, own, index, **options))(w)
+        return jax.lax.pcast(slope, "d", to="varying")
+
+    def total(w, own, index, **options):
+        fn = lambda s, t, e: jax.checkpoint(lambda s: w * own / s)(s)  # noqa: E731
+        return jax.lax.psum(jaxops.gather_map_reduce(fn, index, index, 1, **options)[0], "d")
+
+    mesh = make_mesh(jax.sharding.AxisType.Auto, (2,))
+    specs = {"in_specs": (P(), P("d"), P(), P("d")), "out_specs": P("d")}
+    arrays = np.float32([5]), np.float32([7, 2]), np.float32([2]), np.int32([-1] * 3 + [0] * 3)
+    compiled = jax.jit(jax.shard_map(on_device, mesh=mesh, **specs)).lower(*arrays).compile()
+    assert compiled(*arrays).tolist() == [3, 3]
+    if chunk_size:
+        assert_loops_send_nothing(compiled)
+
+
+@pytest.mark.parametrize("chunk_size", [CHUNK, None])
+def test_a_sum_over_a_tensor_parallel_axis_in_fn(chunk_size):
+    sources, targets, floats = graph()
+
+    def layer(propagate, total, x, first, second):
+        def fn(source, *_):
+            return total(jnp.tanh(source @ first) @ second)
+
+        return (propagate(fn, x) ** 2).sum()
+
+    def ours(fn, x):
+        options = {"source_data": x, "chunk_size": chunk_size}
+        return jaxops.gather_map_reduce(fn, sources, targets, NODES, **options)
+
+    def plain(fn, x):
+        real = (sources >= 0) & (sources < NODES) & (targets >= 0)
+        return jax.ops.segment_sum(fn(x[sources[real]]), targets[real], NODES)
+
+    split = jax.shard_map(
+        functools.partial(layer, ours, lambda rows: jax.lax.psum(rows, "d")),
+        mesh=make_mesh(jax.sharding.AxisType.Auto, (2,)),
+        in_specs=(P(), P(None, "d"), P("d")),
+        out_specs=P(),
+    )
+    arrays, whole = (
+        (floats["x"], floats["w"], floats["w"].T),
+        functools.partial(layer, plain, jnp.copy),
+    )
+    assert_same(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*arrays) for f in (split, whole)))
+
+
+@pytest.mark.parametrize("chunk_size", [CHUNK, None])
+@pytest.mark.parametrize("w", [P(None, "t"), P(None, "d")], ids=["own axis", "the edges' axis"])
+def test_parameters_that_are_sharded_on_an_explicit_mesh(w, chunk_size):
+    sources, targets, floats = graph(edges=96)
+    arrays = floats["x"], floats["w"], sources, targets
+    step = jax.jit(jax.value_and_grad(functools.partial(blocks_of, chunk_size=chunk_size), 1))
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, (4, 2), ("d", "t"))):
+        results = step(*jax.device_put(arrays, (P(), w, P("d"), P("d"))))
+    assert_same(results, step(*arrays))
+
+
 def constrained(rows):
     return jax.lax.with_sharding_constraint(np.float32(2) * rows, P(None, "t"))
 
@@ -103,10 +232,12 @@ def on_the_host(rows):
 
 
 @pytest.mark.parametrize("doubled", [constrained, on_the_host])
-def test_a_function_that_needs_the_mesh_or_the_host(doubled):
+@pytest.mark.parametrize("chunk_size", [2, None])
+def test_a_function_that_needs_the_mesh_or_the_host(doubled, chunk_size):
     def sums(rows, index):
-        return jaxops.gather_map_reduce(lambda s, t, e: doubled(e), index, index, 4, edge_data=rows)
+        options = {"edge_data": rows, "chunk_size": chunk_size}
+        return jaxops.gather_map_reduce(lambda s, t, e: doubled(e), index, index, 4, **options)
 
     with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, (4, 2), ("d", "t"))):
-        arrays = jax.device_put((np.ones((8, 2), np.float32), np.arange(8) % 4), P("d"))
-        assert jax.jit(sums)(*arrays).tolist() == [[4, 4]] * 4
+        arrays = jax.device_put((np.ones((32, 2), np.float32), np.arange(32) % 4), P("d"))
+        assert jax.jit(sums)(*arrays).tolist() == [[16, 16]] * 4

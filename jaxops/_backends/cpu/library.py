@@ -41,11 +41,16 @@ def call(
     handler: str,
     results: Sequence[jax.ShapeDtypeStruct],
     operands: dict[str, jax.Array],
+    aliases: dict[int, int] | None = None,
+    /,
     **attributes: int | str,
 ) -> list[jax.Array]:
-    """Calls a handler, which finds its operands and attributes by these names. See call.h."""
+    """Calls a handler, which finds its operands and attributes by these names. See call.h.
+
+    `aliases` maps the number of an operand to that of the result which is written over it.
+    """
     typed = {name: v if isinstance(v, str) else np.int64(v) for name, v in attributes.items()}
-    function = jax.ffi.ffi_call(f"jaxops_{handler}", results)
+    function = jax.ffi.ffi_call(f"jaxops_{handler}", results, input_output_aliases=aliases)
     return list(function(*operands.values(), handler=handler, operands=" ".join(operands), **typed))
 
 

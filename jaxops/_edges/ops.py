@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxops._arguments import as_choice, as_int
+from jaxops._arguments import as_choice, as_flag, as_int
 from jaxops._dispatch import Context, Sharding
+from jaxops._edges.graph import Graph, check_graph
+from jaxops._edges.running import map_edges
 from jaxops._segment import meshes
 from jaxops._segment.call import Ids
-from jaxops._segment.chunked import map_edges
-from jaxops._segment.edges import Graph, check_graph
 from jaxops._segment.segments import Segments
 
 
@@ -25,20 +25,22 @@ def gather_map_reduce(
     edge_data: Any = None,
     reduce: str = "sum",
     chunk_size: int | None = None,
+    initializing: bool = False,
     implementation: str | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> Any:
     """Computes a message for each edge with `fn`, and combines the messages by target.
 
-    The result is that of calling `fn` once on all edges. But only one chunk's intermediate values
-    are ever held, in derivatives of any order too, each of which computes them anew. Gradients
-    reach the three pytrees, and whatever `fn` closes over.
+    The result is that of calling `fn` once on all edges. But where its intermediate values
+    would be large, only one chunk's are ever held, in derivatives of any order too, each of which
+    computes them anew. Gradients reach the three pytrees, and whatever `fn` closes over.
 
     Args:
-        fn: takes `source_data[sources]`, `target_data[targets]` and `edge_data` for a chunk of
-            edges, which lie on the first axis. It returns a pytree with a row for each edge, and
-            must treat each edge on its own. It is traced, as the body of `lax.scan` is.
+        fn: takes `source_data[sources]`, `target_data[targets]` and `edge_data` for some of the
+            edges, which lie on the first axis, and returns a pytree with a row for each. It is
+            traced once, so it may make Linen or Haiku modules. If it mixes edges, or draws their
+            noise from one key, the call raises `ValueError`.
         sources: each edge's row of `source_data`, or `Segments`.
         targets: each edge's segment, in any order, or `Segments`. An edge whose source or target
             is out of range is padding: it adds nothing, and causes no NaN.
@@ -48,6 +50,8 @@ def gather_map_reduce(
         edge_data: the same for each edge.
         reduce: `"sum"` or `"mean"`. A segment with no edge gives 0.
         chunk_size: the most edges in a chunk. By default it suits the platform and `fn`'s rows.
+        initializing: calls `fn` directly on all edges, so that it can create parameters. Pass
+            `self.is_initializing()` in Linen, or `hk.running_init()` in Haiku.
         out_sharding: that of every leaf of the result.
 
     The other arguments are those of `segment_sum`.
@@ -71,7 +75,7 @@ def gather_map_reduce(
             "they have no edge. Pass it (for message passing, the number of nodes), or Segments."
         )
     graph = check_graph(op, sources, targets, num_segments, source_data, target_data, edge_data)
-    return _checked(ctx, fn, graph, kind, chunk_size)
+    return _checked(ctx, fn, graph, kind, chunk_size, initializing)
 
 
 def gather_map(
@@ -83,6 +87,7 @@ def gather_map(
     target_data: Any = None,
     edge_data: Any = None,
     chunk_size: int | None = None,
+    initializing: bool = False,
     implementation: str | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
@@ -99,10 +104,17 @@ def gather_map(
     """
     ctx = Context.checked("gather_map", implementation, deterministic, out_sharding)
     graph = check_graph(ctx.op, sources, targets, None, source_data, target_data, edge_data)
-    return _checked(ctx, fn, graph, None, chunk_size)
+    return _checked(ctx, fn, graph, None, chunk_size, initializing)
 
 
-def _checked(ctx: Context, fn: object, graph: Graph, reduce: str | None, chunk_size: object) -> Any:
+def _checked(
+    ctx: Context,
+    fn: object,
+    graph: Graph,
+    reduce: str | None,
+    chunk_size: object,
+    initializing: object,
+) -> Any:
     if not callable(fn):
         raise TypeError(
             f"{ctx.op}: fn must be a function, got {fn!r:.80}. Pass one of (source_rows, "
@@ -114,4 +126,4 @@ def _checked(ctx: Context, fn: object, graph: Graph, reduce: str | None, chunk_s
             "add up their parts of this op. Pass a sharding without unreduced axes."
         )
     size = None if chunk_size is None else as_int(ctx.op, "chunk_size", chunk_size, minimum=1)
-    return map_edges(ctx, fn, graph, reduce, size)
+    return map_edges(ctx, fn, graph, reduce, size, as_flag(ctx.op, "initializing", initializing))

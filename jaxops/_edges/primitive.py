@@ -10,8 +10,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._arrays import keeping_64_bits
-from jaxops._chunks import lowering
-from jaxops._chunks.loop import Loop
+from jaxops._autodiff import varying
+from jaxops._edges import lowering
+from jaxops._edges.loop import Loop
 from jaxops._kernels import Results
 
 
@@ -29,13 +30,14 @@ def _run_eagerly(*operands: jax.Array, loop: Loop) -> Results:
         return jax.jit(functools.partial(bind, loop))(*operands)
 
 
-def _result_types(sources: Any, *_: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
-    """Inside `shard_map`, results vary as the indices do, less any axes that are summed over."""
-    function, types, kind = loop.function, [], sources.manual_axis_type
-    scalar = sources.update(shape=(), sharding=sources.sharding.update(spec=jax.P()))
-    for port, shape in zip(function.outputs, loop.shapes, strict=True):
-        own = kind.update(varying=kind.varying - function.summed_axes(port))
-        types.append(scalar.update(shape, port.like.dtype, weak_type=False, manual_axis_type=own))
+def _result_types(sources: Any, *others: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
+    """Inside `shard_map`, results vary as the function's do, and over its local axes."""
+    function, types, mesh = loop.function, [], jax.sharding.get_abstract_mesh()
+    sharding = sources.sharding.update(mesh=mesh if mesh.manual_axes else sources.sharding.mesh)
+    for (_, like), shape in zip(function.outputs, loop.shapes, strict=True):
+        kind = like.manual_axis_type.update(varying=varying(like) | function.local_axes)
+        own = {"sharding": sharding.update(spec=jax.P()), "manual_axis_type": kind}
+        types.append(like.update(shape, weak_type=False, **own))
     return types, function.effects
 
 
@@ -44,7 +46,7 @@ def _jvp(primals: Results, tangents: Sequence[Any], *, loop: Loop) -> tuple[Resu
     out: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     inputs = [i for i in inexact(primals[2:]) if not isinstance(tangents[2 + i], ad.Zero)]
     if inputs and (outputs := inexact(results)):
-        function = loop.function.derivative("jvp", inputs, outputs)
+        function = loop.function.pushforward(inputs, outputs)
         linear = loop._replace(function=function, shapes=tuple(loop.shapes[i] for i in outputs))
         moved = bind(linear, *primals, *(tangents[2 + i] for i in inputs))
         for i, tangent in zip(outputs, moved, strict=True):
@@ -72,9 +74,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[ja
 def _batch(axis: Any, operands: Results, dims: Sequence[int | None], *, loop: Loop) -> Any:
     if all(dim is None for dim in dims):
         return bind(loop, *operands), [None] * len(loop.shapes)
-    moved = (batching.bdim_at_front(*pair, 1) for pair in zip(operands, dims, strict=True))
+    # The two indices and the mask of real edges are mapped together, and with them every row that
+    # is gathered. An array with a row for each edge, or none, is mapped only if it was given so.
+    by_edges = any(dim is not None for dim in dims[:3])
+    sizes = [axis.size if by_edges and i < 3 else 1 for i in range(len(dims))]
+    moved = list(map(batching.bdim_at_front, operands, dims, sizes))
+    mapped = [by_edges] + [
+        dim is not None or (by_edges and port.kind in ("source", "target"))
+        for port, dim in zip(loop.function.inputs[1:], dims[3:], strict=True)
+    ]
+    function = loop.function.batched(axis.size, mapped)
     shapes = tuple((axis.size, *shape) for shape in loop.shapes)
-    return bind(loop._replace(shapes=shapes), *moved), [0] * len(shapes)
+    return bind(loop._replace(function=function, shapes=shapes), *moved), [0] * len(shapes)
 
 
 _loop_p = Primitive("jaxops_chunks")

@@ -1,0 +1,200 @@
+"""Lowers a `Loop`. In a partitioned program each device loops over its own edges.
+
+Left to itself, XLA's partitioner would send rows between devices for every chunk. So every array of
+the loop gets a first axis with an entry for each device. Gathers and sums run under `shard_map`.
+The function, whose types may name the mesh as the caller saw it, runs under `vmap`.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
+
+from jaxops._arrays import is_symbolic, keeping_64_bits
+from jaxops._edges.function import Port
+from jaxops._edges.loop import Loop, Shape, compute
+from jaxops._kernels import Results
+
+Names = tuple[str, ...]
+
+
+def lower(lowering: Any, *values: Any, loop: Loop) -> Sequence[Any]:
+    module = lowering.module_context
+    platform = module.platforms[0] if len(module.platforms) == 1 else None
+    loop = loop._replace(ctx=loop.ctx.lowered(module, platform))
+    meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in lowering.avals_in)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    # The loop's own arrays need no sharding, nor a record of how they vary inside `shard_map`.
+    types = list(map(_bare, lowering.avals_in))
+
+    def run(*operands: jax.Array) -> Results:
+        results = _on_mesh(loop, mesh, operands)
+        return [a.astype(like.dtype) for a, like in zip(results, lowering.avals_out, strict=True)]
+
+    inner = lowering.replace(avals_in=types)
+    with keeping_64_bits(types, lowering.avals_out):
+        results = mlir.lower_fun(run)(inner, *values)
+    lowering.set_tokens_out(inner.tokens_out)  # which order effects such as prints
+    return results
+
+
+def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
+    function, batch = loop.function, loop.batch(operands)
+    # The mesh of `jit`'s `in_shardings` shows in no type, but a line of the same devices will do.
+    line = AbstractMesh((loop.ctx.devices,), ("devices",), (AxisType.Auto,))
+    mesh = line if typed.empty else typed
+    split = _split(loop, mesh, (*batch, operands[0].shape[-1]))
+    if not (names := sum(split, ())) or (typed.empty and function.named_axes):
+        return compute(loop, operands, functools.partial(_call, loop), lambda f: f, operands)
+
+    def spec(kind: str, shape: Shape) -> list[Names]:
+        """The mesh axes that split each axis of an array. Tables and rows stay whole."""
+        own = [split[i] if size == shape[i] else () for i, size in enumerate(batch)]
+        own += split[-1:] * (kind == "edge")
+        return own + [()] * (len(shape) - len(own))
+
+    def local(shape: Shape, spec: list[Names]) -> Shape:
+        return tuple(n // _count(mesh, axes) for n, axes in zip(shape, spec, strict=True))
+
+    by_device = jax.P(names)
+
+    def mapped(f: Any, in_specs: Any = by_device, out_specs: Any = by_device) -> Any:
+        specs = {"in_specs": in_specs, "out_specs": out_specs}
+        return jax.shard_map(f, mesh=mesh, axis_names=set(names), check_vma=False, **specs)
+
+    def on_each_device(f: Any) -> Any:
+        return mapped(lambda *arrays: _stacked(f(*jax.tree.map(lambda a: a[0], arrays))))
+
+    def summed(results: Results) -> Results:
+        over = (tuple(name for name in names if name not in sum(own, ())) for own in made)
+        return [jax.lax.psum(a[0], axes) for a, axes in zip(results, over, strict=True)]
+
+    kinds = ["edge", "edge", *(port.kind for port in function.inputs)]
+    given = [spec(kind, array.shape) for kind, array in zip(kinds, operands, strict=True)]
+    made = list(map(spec, (port.kind for port in function.outputs), loop.shapes))
+    types = [_bare(a).update(local(a.shape, own)) for a, own in zip(operands, given, strict=True)]
+    ctx = loop.ctx.replace(devices=loop.ctx.devices // _count(mesh, names))
+    own = loop._replace(ctx=ctx, shapes=tuple(map(local, loop.shapes, made)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        stacks = mapped(_stacked, (_partition_specs(given),))(list(operands))
+        call = functools.partial(_call, loop, devices=names)
+        results = compute(own, types, call, on_each_device, stacks)
+        return mapped(summed, out_specs=_partition_specs(made))(results)
+
+
+def _split(loop: Loop, mesh: AbstractMesh, sizes: Shape) -> list[Names]:
+    """Gives each mesh axis to the first batch axis that it divides, or else to the edges.
+
+    Only XLA's partitioner will know how the operands lie on automatic axes, so this is a guess.
+    """
+    split: list[Names] = [()] * len(sizes)
+    if loop.ctx.devices == 1 or not loop.function.can_vmap or is_symbolic(*sizes) or 0 in sizes:
+        return split
+    for name in mesh.axis_names:
+        if name not in (*mesh.manual_axes, *loop.function.named_axes) and mesh.shape[name] > 1:
+            for i, size in enumerate(sizes[:-1] if name in loop.idle_axes else sizes):
+                if size % _count(mesh, (*split[i], name)) == 0:
+                    split[i] += (name,)
+                    break
+    return split
+
+
+def _count(mesh: AbstractMesh, names: Names) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def _partition_specs(specs: list[list[Names]]) -> list[jax.P]:
+    return [jax.P(*(axes or None for axes in spec)) for spec in specs]
+
+
+def _stacked(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array[None], tree)
+
+
+def _call(loop: Loop, *arrays: jax.Array, devices: Names = ()) -> Results:
+    """Calls the function with the types that it was traced with, and for each of `devices`."""
+    function = loop.function
+    mesh, call = function.mesh, jax.vmap(function.call) if devices else function.call
+    explicit = tuple(name for name in devices if name in mesh.explicit_axes)
+
+    def typed(port: Port, array: jax.Array) -> jax.Array:
+        like = port.like
+        if devices:
+            like = like.update(sharding=like.sharding.update(mesh=mesh)) if explicit else like
+            like = Port(port.kind, like).batched(len(array), explicit or None).like
+        return _retype_p.bind(array, like=like.update(array.shape))
+
+    def changed(eqn: Any) -> Any:
+        eqn = _without_sums(function.local_axes, eqn)
+        return _with_flat_product(eqn) if loop.ctx.on_cpu else eqn
+
+    with function.as_traced():
+        given = list(map(typed, function.inputs, arrays))
+        traced = jax.make_jaxpr(jax.jit(call))(*given)  # in `jit`, so it is not traced again
+        results = jax.core.eval_jaxpr(_rewritten(changed, traced.jaxpr), traced.consts, *given)
+    return [_retype_p.bind(array, like=_bare(array)) for array in results]
+
+
+def _rewritten(change: Callable[[Any], Any], node: Any) -> Any:
+    """Changes every equation in a jaxpr, or in a parameter of one. The rest is not copied."""
+    if isinstance(node, Jaxpr):
+        eqns = []
+        for eqn in node.eqns:
+            params = {key: _rewritten(change, value) for key, value in eqn.params.items()}
+            is_same = all(map(operator.is_, params.values(), eqn.params.values()))
+            eqns.append(change(eqn if is_same else eqn.replace(params=params)))
+        return node if all(map(operator.is_, eqns, node.eqns)) else node.replace(eqns=eqns)
+    if (
+        isinstance(node, ClosedJaxpr)
+        and (inner := _rewritten(change, node.jaxpr)) is not node.jaxpr
+    ):
+        return node.replace(jaxpr=inner)
+    if type(node) is tuple and node and isinstance(node[0], Jaxpr | ClosedJaxpr):
+        return tuple(_rewritten(change, branch) for branch in node)
+    return node
+
+
+def _without_sums(axes: frozenset[Any], eqn: Any) -> Any:
+    """In `shard_map` a pullback would sum a parameter's gradient over the devices for every chunk.
+
+    The loop's operands were cast to vary over `axes`, and that cast's transpose sums it once.
+    """
+    if eqn.primitive.name != "psum_invariant":
+        return eqn
+    others = tuple(name for name in eqn.params["axes"] if name not in axes)
+    return eqn.replace(params=eqn.params | {"axes": others})
+
+
+def _with_flat_product(eqn: Any) -> Any:
+    """A weight's gradient sums over the blocks and their edges. XLA's CPU back end would transpose
+    an operand for that, which it need not do once the two axes are one."""
+    if eqn.primitive.name != "dot_general":
+        return eqn
+    (left, right), (batch, _) = eqn.params["dimension_numbers"]
+    leads = len(left) > 1 and tuple(left) == tuple(right) == tuple(range(len(left)))
+    return eqn.replace(primitive=_flat_product_p) if leads and not batch else eqn
+
+
+def _flat_product(*operands: jax.Array, dimension_numbers: Any, **params: Any) -> jax.Array:
+    flat = (jax.lax.collapse(array, 0, len(dimension_numbers[0][0])) for array in operands)
+    return jax.lax.dot_general_p.bind(*flat, dimension_numbers=(((0,), (0,)), ((), ())), **params)
+
+
+def _bare(array: Any) -> Any:
+    return jax.core.ShapedArray(array.shape, array.dtype)
+
+
+# Returns its operand, under another sharding or way of varying. It exists only while lowering.
+_retype_p = Primitive("jaxops_retype")
+_retype_p.def_abstract_eval(lambda array, like: like)
+mlir.register_lowering(_retype_p, lambda _, array, like: [array])
+
+_flat_product_p = Primitive("jaxops_flat_product")
+_flat_product_p.def_effectful_abstract_eval(jax.lax.dot_general_p.abstract_eval)
+mlir.register_lowering(_flat_product_p, mlir.lower_fun(_flat_product, multiple_results=False))
