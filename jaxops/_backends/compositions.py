@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import divide_by_count, expand, where
+from jaxops._dispatch import Context
 from jaxops._dispatch.registry import Backend, Rule
 from jaxops._kernels import (
     Count,
+    EdgeContraction,
     Matmul,
     Mean,
     Results,
@@ -18,8 +20,10 @@ from jaxops._kernels import (
     SoftmaxJacobian,
     Variance,
     broadcast,
+    broadcast_each,
     extreme,
     total,
+    total_each,
     unit_for,
 )
 
@@ -44,18 +48,37 @@ def variance(k: Variance, run: Run) -> Results:
     peak = where(expand(counts > 0, peak.ndim), peak.astype(k.results()[0].dtype), 0)
     offset = k.mean(run, k.minus(run, peak))
     centre = peak + offset
-    deviations = k.minus(run, centre)
-    rest = divide_by_count(run(total(k, deviations))[0], counts)
     # No row deviates by more than `offset` times the number of rows.
     unit = unit_for(-offset)
-    deviations *= run(broadcast(k, 1 / unit, fusion="wanted"))[0]
-    (squares,) = run(total(k, deviations * deviations))
+    centres, factors = broadcast_each(run, k, centre, 1 / unit)
+    deviations = centres - k.x.astype(centre.dtype)
+    rest, squares = total_each(run, k, deviations, jnp.square(deviations * factors))
+    rest = divide_by_count(0 - rest, counts)
     squares -= (rest / unit) ** 2 * expand(counts.astype(rest.dtype), rest.ndim)
     freedom = counts - np.int32(k.ddof)
     is_zero = (squares < 0) | expand(freedom <= 0, squares.ndim)
     scaled = where(is_zero, 0, divide_by_count(squares, freedom))
     result = jnp.sqrt(scaled) * unit if k.root else scaled * unit * unit
     return [result, centre, rest, counts][: len(k.results())]
+
+
+def unstacking(rule: Rule) -> Rule:
+    """Gives `rule` each array of a `"stacked"` sum or broadcast on its own, except on a TPU.
+
+    Only a TPU pays by the index. Elsewhere XLA would store the stack, or loop slowly over it.
+    """
+
+    def wrapped(k: EdgeContraction, ctx: Context) -> Results:
+        name, axis = "x" if k.output == "y" else "y", k.axis + 1
+        # `vmap` may have put a long axis in the place of the stack's.
+        is_few = k.fusion == "stacked" and k.shape[axis] in (2, 3)
+        if not is_few or ctx.platform == "tpu":
+            return rule(k, ctx)
+        one = k.replace(shape=k.shape[:axis] + k.shape[axis + 1 :], fusion="wanted")
+        arrays = jnp.unstack(getattr(k, name), axis=axis)
+        return [jnp.stack([rule(one.replace(**{name: a}), ctx)[0] for a in arrays], axis)]
+
+    return wrapped
 
 
 def in_steps(k: Mean | Softmax | SoftmaxJacobian, run: Run) -> Results:

@@ -5,7 +5,14 @@ A kernel here is a description of a call. The back ends compute it.
 
 from jaxops._kernels.carry import Carry, compose, decayed
 from jaxops._kernels.check import Check
-from jaxops._kernels.contraction import EdgeContraction, Reduction, broadcast, total
+from jaxops._kernels.contraction import (
+    EdgeContraction,
+    Reduction,
+    broadcast,
+    broadcast_each,
+    total,
+    total_each,
+)
 from jaxops._kernels.count import Count
 from jaxops._kernels.cumsum import Cumsum
 from jaxops._kernels.extremum import Extremum, Ties, extreme
@@ -13,11 +20,12 @@ from jaxops._kernels.kernel import Axes, Fill, Grouping, Kernel, Results, Run, S
 from jaxops._kernels.matmul import Matmul
 from jaxops._kernels.mean import Mean
 from jaxops._kernels.multilinear import Multilinear
+from jaxops._kernels.normalize import normalized
 from jaxops._kernels.order import Argsort, Rank, Select, SortKernel, Top
 from jaxops._kernels.product import Product
 from jaxops._kernels.softmax import Softmax, SoftmaxJacobian
 from jaxops._kernels.split import MeshAxes, Split
-from jaxops._kernels.variance import Variance, scaled_variance, unit_for
+from jaxops._kernels.variance import Variance, unit_for
 
 __all__ = [
     "Argsort",
@@ -50,10 +58,12 @@ __all__ = [
     "Top",
     "Variance",
     "broadcast",
+    "broadcast_each",
     "compose",
     "decayed",
     "extreme",
-    "scaled_variance",
+    "normalized",
     "total",
+    "total_each",
     "unit_for",
 ]

@@ -22,7 +22,7 @@ from jaxops._kernels.kernel import (
 from jaxops._kernels.multilinear import Multilinear
 from jaxops._kernels.split import Split
 
-Fusion = Literal["wanted", "either", "unwanted"]
+Fusion = Literal["wanted", "either", "unwanted", "stacked"]
 
 
 @signature
@@ -46,6 +46,7 @@ class EdgeContraction(Multilinear):
 
     output: Literal["x", "y", "weights"] = parameter()
     # Whether a broadcast is better fused into its reader or stored. Its transpose keeps the hint.
+    # "stacked" is "wanted", for a few arrays that are stacked on the first feature axis.
     fusion: Fusion = parameter(default="either")
     sources: jax.Array | None = None  # (edges,) int32; absent: edge e reads row e
     x: jax.Array | None = None  # (nodes, *features)
@@ -192,3 +193,15 @@ def broadcast(groups: Grouping, y: jax.Array, fusion: Fusion = "either") -> Edge
     """Each row's entry of the table `y`, and 0 for padding."""
     shape = (*groups.ids.shape, *y.shape[groups.ids.ndim :])
     return EdgeContraction.on(groups, output="x", shape=shape, dtype=y.dtype, y=y, fusion=fusion)
+
+
+def total_each(run: Run, groups: Grouping, *rows: jax.Array) -> Results:
+    """The sums of several arrays of one shape, from one pass over the ids."""
+    stacked = total(groups, jnp.stack(rows, groups.ids.ndim)).replace(fusion="stacked")
+    return jnp.unstack(run(stacked)[0], axis=groups.ids.ndim)
+
+
+def broadcast_each(run: Run, groups: Grouping, *tables: jax.Array) -> Results:
+    """The broadcasts of several tables of one shape, from one gather."""
+    stacked = broadcast(groups, jnp.stack(tables, groups.ids.ndim), "stacked")
+    return jnp.unstack(run(stacked)[0], axis=groups.ids.ndim)

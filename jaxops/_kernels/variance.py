@@ -62,11 +62,6 @@ class Variance(Kernel):
         dtype = accumulator(rows.dtype)
         return run(Mean.on(self, x=rows, dtype=dtype, fill=Fill.of(0, dtype)))[0]
 
-    def centred(self, run: Run) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The rows minus their means, then as constants the standard deviations and the counts."""
-        std, centre, rest, counts = run(self.replace(root=True, with_mean=True))
-        return _deviations(run, self, centre, rest), jax.lax.stop_gradient(std), counts
-
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
         """With d = x - mean, dvar = 2 sum(d * (dx - dmean)) / (rows - ddof).
 
@@ -114,26 +109,6 @@ def unit_for(size: jax.Array) -> jax.Array:
     is_extreme = (size > bound) | ((size > 0) & (size < 1 / bound))
     # XLA may divide by multiplying with the reciprocal, which must not be subnormal.
     return where(is_extreme, size.clip(bound**-3, bound**3), 1)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def scaled_variance(
-    run: Run, k: Variance, centred: tuple[jax.Array, ...], unit: jax.Array
-) -> jax.Array:
-    """The variance over the constant `unit**2`, given `k.centred(run)`.
-
-    Its own rule keeps it smooth at a variance of 0, where the standard deviation is not.
-    """
-    return jnp.square(centred[1] / unit)
-
-
-@scaled_variance.defjvp
-def _scaled_variance_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """As in `Variance.jvp`, dvar / unit^2 = 2 sum(d / unit * dx) / unit / rows."""
-    k, (deviations, _, counts), unit = primals
-    half = expand(counts.clip(1).astype(unit.dtype), unit.ndim) / 2
-    tangent = _inner(run, k, deviations, tangents[0].x, unit) / unit / half
-    return scaled_variance(run, *primals), tangent
 
 
 def _inner(

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_int, concrete
-from jaxops._arrays import MAX_ROWS, expand, materialize, where
+from jaxops._arrays import MAX_ROWS, materialize
 from jaxops._dispatch import Context, Sharding
-from jaxops._kernels import Grouping, Variance, scaled_variance, unit_for
+from jaxops._kernels import Grouping, Variance, normalized
 from jaxops._segment import steps
 from jaxops._segment.call import Ids, check_call, check_ids
 from jaxops._segment.dtypes import float_type, widen
@@ -166,21 +166,6 @@ def _variance(ctx: Context, x: jax.Array, groups: Grouping, *, ddof: int, root: 
 def _normalize(
     ctx: Context, x: jax.Array, groups: Grouping, eps: jax.Array, *, ddof: int
 ) -> jax.Array:
-    centred = {k: k.centred(ctx.run) for k in _real_parts(ctx, x, groups)}
-    parts, stds, (counts, *_) = zip(*centred.values(), strict=True)
-    eps = eps.astype(stds[0].dtype)
-    unit = unit_for(functools.reduce(jnp.maximum, stds, jnp.sqrt(jax.lax.stop_gradient(eps))))
-    variances = (scaled_variance(ctx.run, *pair, unit) for pair in centred.items())
-    if ddof:
-        rows = expand(counts.astype(unit.dtype), unit.ndim)
-        correction = rows / (rows - float(ddof)).clip(1)
-        variances = (variance * correction for variance in variances)
-    # XLA would turn two divisions into one by `unit**2`, which leaves the dtype's range.
-    squared = functools.reduce(operator.add, variances, eps / unit * (1 / unit))
-    # Up to `ddof` rows have no variance. A lone row has a gradient of 0, but a scale of
-    # 1 / sqrt(eps) would magnify its rounding error.
-    is_flat = (squared == 0) | expand(counts <= max(ddof, 1), squared.ndim)
-    # 1 / std is subnormal for the largest values, and XLA would flush it to 0. 4 / std never is.
-    scale = where(is_flat, 0, 4 / jnp.sqrt(where(is_flat, 1, squared))) / unit
-    scaled = [part * steps.fused_broadcast(ctx, scale, groups) / 4 for part in parts]
-    return (scaled[0] if len(scaled) == 1 else jax.lax.complex(*scaled)).astype(float_type(x.dtype))
+    parts = _real_parts(ctx, x, groups)
+    rows = normalized(ctx.run, parts, eps.astype(parts[0].results()[0].dtype), ddof)
+    return (rows[0] if len(rows) == 1 else jax.lax.complex(*rows)).astype(float_type(x.dtype))

@@ -24,7 +24,7 @@ _TINY = 1024
 _FEW = 32
 # XLA fuses a broadcast into its reader. Ours wins from these sizes on: by using huge pages or,
 # where fusion is unwanted, by leaving that reader a plain loop.
-_STORED_BYTES = {"wanted": math.inf, "either": 4 << 20, "unwanted": 256 << 10}
+_STORED_BYTES = {"either": 4 << 20, "unwanted": 256 << 10}
 # XLA's sort wins up to this many values, and beyond this many segments for each row.
 _TINY_SORT = 8
 _SPARSE = 16
@@ -58,7 +58,7 @@ def is_faster_on_edges(kernel: EdgeContraction | Reduction) -> bool:
     if edges * width <= _TINY:
         return False
     if terms.output == "x" and terms.sources is None and not terms.has_winner_mask:
-        large = edges * width * terms.dtype.itemsize >= _STORED_BYTES[terms.fusion]
+        large = edges * width * terms.dtype.itemsize >= _STORED_BYTES.get(terms.fusion, math.inf)
         return large and readable(terms.dtype) == terms.dtype
     if terms.sources is None:
         is_sum = isinstance(kernel, EdgeContraction) and not terms.has_winner_mask

@@ -47,6 +47,7 @@ register(kernels.Matmul)(matmul.rule(CPU))
 
 
 @register(EdgeContraction, is_faster=choice.is_faster_on_edges)
+@compositions.unstacking
 @_on_used_rows
 def _contraction(k: EdgeContraction, ctx: Context) -> Results:
     if k.onto_table:

@@ -34,6 +34,7 @@ def _softmax(k: kernels.Softmax | kernels.SoftmaxJacobian, ctx: Context) -> Resu
 
 
 @XLA.register(EdgeContraction)
+@compositions.unstacking
 @_on_used_rows
 def _contraction(k: EdgeContraction, ctx: Context) -> Results:
     like, edges = k.results()[0], Edges(k, ctx)
