@@ -1,4 +1,7 @@
-"""Settings and fixtures shared by every test: JAX at its strictest, on eight CPU devices."""
+"""Settings and fixtures shared by every test: JAX at its strictest, on eight CPU devices.
+
+`JAX_NUM_CPU_DEVICES=1` runs the tests that need no mesh as a user with one device does.
+"""
 
 import contextlib
 import os
@@ -21,7 +24,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.emulated)
 
 # The tests already use every core, so splitting a program to compile it in parallel only adds work.
 os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", int(os.getenv("JAX_NUM_CPU_DEVICES", "8")))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

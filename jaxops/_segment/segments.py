@@ -160,7 +160,7 @@ class Segments:
                 f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
             )
         batch = jnp.arange(array.shape[0], dtype=np.int32)
-        return proved(where(array.astype(bool), batch[:, None], -1), array.shape[0], 1)
+        return _proved(where(array.astype(bool), batch[:, None], -1), array.shape[0], 1)
 
     @classmethod
     def from_packed(
@@ -190,7 +190,7 @@ class Segments:
         """
         numbered, per_row = number_runs(ids, max_per_row, padding, overflow)
         # A symbolic number could not be serialized with an exported program.
-        return proved(
+        return _proved(
             numbered, numbered.shape[0] * per_row, 0 if is_symbolic(per_row) else per_row
         )
 
@@ -217,7 +217,7 @@ class Segments:
                 "flatten the rows alike."
             )
         order, ids = _argsort(Context(op, plain=in_plain_jax()), found.num_segments, found.ids)
-        return proved(ids, found.num_segments), order
+        return _proved(ids, found.num_segments), order
 
     @classmethod
     def from_keys(
@@ -316,7 +316,7 @@ def stored_grouping(segments: Segments, is_hinted: bool) -> tuple[Grouping, int]
     return groups, segments.per_row * segments._is_whole_batch
 
 
-def proved(ids: jax.Array, num_segments: int, per_row: int = 0) -> Segments:
+def _proved(ids: jax.Array, num_segments: int, per_row: int = 0) -> Segments:
     segments = Segments(ids, num_segments, True, per_row)
     vars(segments)["_is_proved"] = True
     return segments
@@ -340,7 +340,7 @@ def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
         within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
         message = f"{op}: {name} must describe rows in order, from 0 up to num_rows={rows}."
         report(message, rising & within)
-    return proved(_label_rows(offsets, rows), offsets.shape[0] - 1)
+    return _proved(_label_rows(offsets, rows), offsets.shape[0] - 1)
 
 
 @jax.jit(static_argnums=1)

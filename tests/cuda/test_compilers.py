@@ -30,6 +30,7 @@ from jaxops._kernels import (
     Variance,
     total,
 )
+from jaxops._segment.segments import _proved
 from tests.compilers import compiling
 
 pytestmark = pytest.mark.compilers
@@ -256,10 +257,11 @@ def test_xla_takes_a_softmax_with_no_conditional(h100):
 
 
 def cost_of(op, width, dtype, in_order):
-    """For a million rows in 100,000 segments."""
+    """For a million rows in 100,000 segments. Ids in order are made so within the program."""
 
     def program(x, ids):
-        return op(x, jaxops.Segments(ids, 10**5, in_order), implementation="native")
+        segments = _proved(ids, 10**5) if in_order else jaxops.Segments(ids, 10**5)
+        return op(x, segments, implementation="native")
 
     types = jax.ShapeDtypeStruct((10**6, width), dtype), jax.ShapeDtypeStruct((10**6,), np.int32)
     return compiling.cost("H100", program, *types)

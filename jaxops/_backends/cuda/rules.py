@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._arrays import batch_starts, divide_by_count, where
+from jaxops._arrays import batch_starts, divide_by_count, spoil, where
 from jaxops._backends import compositions, ffi, sparse
 from jaxops._backends.cuda import launches
 from jaxops._backends.cuda.launches import Edges
 from jaxops._backends.cuda.variants import Term
 from jaxops._backends.xla import XLA
 from jaxops._dispatch import Context
-from jaxops._dispatch.registry import BACKENDS
+from jaxops._dispatch.registry import BACKENDS, Rule
 from jaxops._kernels import (
     Count,
     EdgeContraction,
     Extremum,
     Fill,
+    Kernel,
     Mean,
     Results,
     Softmax,
@@ -38,6 +39,21 @@ def _needs_copy(k: EdgeContraction, table: jax.Array, ctx: Context) -> bool:
     return converts or ffi.is_shared_in_part(k, table)
 
 
+def _checking_order(rule: Rule) -> Rule:
+    """A direct store loses rows that are out of order, so spoil its results if there are any."""
+
+    def checked(k: Kernel, ctx: Context) -> Results:
+        results = rule(k, ctx)
+        if k.order != "sorted" or getattr(k, "output", "y") != "y":
+            return results
+        real, keys = k.real(), where(k.real(), k.ids, -1)
+        is_wrong = (real & (keys < lax.cummax(keys, k.axis))).any()
+        return [spoil(result, is_wrong) for result in results]
+
+    return checked
+
+
+@_checking_order
 @sparse.on_used_rows(_needs_copy)
 def contraction(k: EdgeContraction, ctx: Context) -> Results:
     if k.output == "weights":
@@ -54,6 +70,7 @@ def count(k: Count, ctx: Context) -> Results:
     return ffi.unflatten(k, launches.accumulate(edges, "one"))
 
 
+@_checking_order
 @sparse.on_used_rows(_needs_copy)
 def mean(k: Mean, ctx: Context) -> Results:
     if (edges := _for_sums(k.terms(), ctx)).is_empty:  # rows with no features still have a count
@@ -68,6 +85,7 @@ def mean(k: Mean, ctx: Context) -> Results:
     return ffi.unflatten(k, [means, counts][: len(k.results())])
 
 
+@_checking_order
 @sparse.on_used_rows(_needs_copy)
 def extremum(k: Extremum, ctx: Context) -> Results:
     edges, shape = _edges(k.terms())._replace(negated=k.op == "min"), k.results()[0].shape
@@ -91,6 +109,7 @@ def extremum(k: Extremum, ctx: Context) -> Results:
     return [best, jnp.where(first < 0, -1, first - batch_starts(k.ids.shape, first.ndim))]
 
 
+@_checking_order
 def softmax(k: Softmax | SoftmaxJacobian, ctx: Context) -> Results:
     if not (edges := _edges(total(k, k.x))).is_sorted:
         return _in_steps(k, ctx)
@@ -159,7 +178,6 @@ def _edges(k: EdgeContraction, without: tuple[str, ...] = ()) -> Edges:
     nodes = k.ids.size if k.sources is None else math.prod(k.table_rows("sources"))
     segments, width = math.prod(k.table_rows("ids")), math.prod(k.features)
     edges = Edges(arrays, nodes, segments, width, onto_sources=k.output == "x")
-    # A direct store loses rows that are out of order, and no kernel checks for those.
     # Where a `vmap` batch adds into one result, each entry brings its own run to the same row.
-    is_sorted = k.order == "proved" and k.output == "y" and k.shape[: k.axis] == k.ids.shape[:-1]
+    is_sorted = k.in_order and k.output == "y" and k.shape[: k.axis] == k.ids.shape[:-1]
     return edges._replace(is_sorted=is_sorted and not edges.is_empty)
