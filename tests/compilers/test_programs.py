@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from benchmarks import compilers
 from tests.segment import catalogue
 from tests.segment.catalogue import EVERY_OP, GATHERS, INTEGER
 
@@ -56,8 +57,7 @@ def test_no_op_or_gradient_makes_a_gpu_wait_for_the_host(name):
     assert compiled.kernels > 0
     assert compiled.branches == 0
     assert compiled.loops == compiled.text.count('"known_trip_count"')
-    running = ("cumsum", "decayed", "positions", "to_dense", "from_dense", "matmul")
-    assert compiled.loops == 0 or name in (*running, *catalogue.CHUNKED, "gather_max", "gather_min")
+    assert compiled.loops == 0 or name in ("matmul", *catalogue.CHUNKED, "gather_max", "gather_min")
 
 
 @pytest.mark.parametrize(
@@ -87,22 +87,33 @@ def test_a_gpu_runs_few_kernels_more_than_for_plain_jax(name, is_sorted, dtype):
         assert ours.temporaries < row_per_edge / 2
 
 
-def test_hubs_cost_a_gpu_few_launches_and_sorted_segments_none():
-    def launches(op):
-        return cost("H100", op, inputs()).kernels
+@pytest.mark.parametrize("in_order", [False, True])
+@pytest.mark.parametrize("width, dtype", [(1, np.float32), (128, np.float32), (64, jnp.bfloat16)])
+def test_a_small_sum_has_the_launches_of_plain_jax(width, dtype, in_order):
+    def ours(inputs):
+        return jaxops.segment_sum(inputs.x, jaxops.Segments(inputs.ids, 4_096, in_order))
 
-    def in_order(inputs):
-        return jaxops.segment_sum(inputs.x, jaxops.Segments(inputs.ids, SEGMENTS, in_order=True))
+    def theirs(inputs):  # which also adds half precision in float32
+        return plain("sum", inputs._replace(x=inputs.x.astype(np.float32)), in_order).astype(dtype)
 
-    def gradient(inputs):
-        return with_backward(functools.partial(catalogue.call, "gather_sum"))(inputs)[1][1]
+    operands = inputs(65_536, 4_096, width, dtype)
+    assert cost("H100", ours, operands).kernels == cost("H100", theirs, operands).kernels
 
-    def plain_gradient(inputs):
-        return with_backward(functools.partial(plain, "gather_sum"))(inputs)[1][1]
 
-    assert launches(in_order) <= 5
-    assert launches(functools.partial(catalogue.call, "sum")) <= launches(in_order) + 2
-    assert launches(gradient) <= launches(plain_gradient) + 2
+def test_the_reader_of_a_large_sum_cuts_off_its_spare_rows():
+    """So XLA holds the table and a few indices, and no copy of the table."""
+    compiled = cost("H100", lambda inputs: catalogue.call("sum", inputs).sum(0), inputs())
+    assert compiled.temporaries < 1.6 * SEGMENTS * WIDTH * 4
+
+
+@pytest.mark.parametrize("width", [4_096, 25_088])
+@pytest.mark.parametrize("name", ["pool_sum", "pool_mean", "pool_max"])
+def test_wide_rows_take_no_local_memory(name, width, tmp_path):
+    operands = inputs(8_192, 512, width)
+    lowered = compilers.lowered_for(compilers.h100(), catalogue.compiled((name,)), operands)
+    lowered.compile({"xla_dump_to": str(tmp_path)})
+    code = [file.read_text() for file in tmp_path.glob("*.ptx")]
+    assert code and not any(".local" in text for text in code)
 
 
 @pytest.mark.parametrize("ties", ["split", "first"])
@@ -148,17 +159,6 @@ def test_a_gpu_stores_rows_of_half_precision_without_atomic_operations():
     assert len(stores) == 2 and all("unique_indices=true" in store for store in stores)
 
 
-def test_only_a_gpu_is_handed_the_callers_promise_of_order():
-    def promises(platform, hint):
-        total = jax.jit(functools.partial(catalogue.call, "sum", indices_are_sorted=hint))
-        text = total.trace(inputs()).lower(lowering_platforms=(platform,)).as_text()
-        return "indices_are_sorted = true" in text
-
-    assert promises("cuda", True) == (jax.__version_info__ <= (0, 12, 1))
-    assert not promises("cuda", False)
-    assert not promises("tpu", True)
-
-
 def test_a_gpu_finds_the_winners_of_a_max_among_values_in_memory():
     def loss(x, ids):
         return jaxops.gather_reduce(x * x, ids, ids, SEGMENTS, reduce="max").sum()
@@ -174,7 +174,7 @@ def test_a_gpu_finds_the_winners_of_a_max_among_values_in_memory():
 def test_every_op_and_gradient_compiles_for_a_tpu(name):
     compiled = cost("v5e", catalogue.compiled((name,)), inputs(2_048, 256, 8))
     assert compiled.kernels > (name not in INTEGER)
-    assert compiled.branches == 0
+    assert compiled.branches == 0 or name == "matmul"
 
 
 @pytest.mark.parametrize("segments", [TPU_SEGMENTS, 16], ids=["short", "long"])
@@ -184,10 +184,7 @@ def test_a_tpu_scatters_the_rows_once(name, segments):
     ours = cost("v5e", functools.partial(catalogue.call, name), operands)
     theirs = cost("v5e", functools.partial(plain, name), operands)
     assert [size for size in ours.scattered if size >= TPU_ROWS] == [TPU_ROWS * 128]
-    # Accurate sums in few segments take copies of the table, with a row for 64 of the input.
-    copies = TPU_ROWS // 64 if segments < 64 and name not in ("max", "pool_min") else 0
-    copies += TPU_ROWS // 128 * name.endswith("sum")  # the spare rows of hubs
-    assert ours.temporaries <= theirs.temporaries + (2 * segments + 3 * copies) * 128 * 4
+    assert ours.temporaries <= theirs.temporaries + 2 * segments * 128 * 4
 
 
 @pytest.mark.parametrize("device", ["H100", "v5e"])

@@ -1,5 +1,6 @@
 """Bad arguments raise, and the message names the function, the argument and its value."""
 
+import functools
 import re
 
 import jax
@@ -27,6 +28,20 @@ def assert_raises(call, *words):
 
 ONE_OF_EACH = [name for name in EVERY_OP if name not in (*POOLS[1:], *GATHERS[1:], *DOTS)]
 SORTED = make_inputs()._replace(ids=np.arange(catalogue.ROWS, dtype=np.int32) // 3)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_a_mask_in_the_place_of_ids_is_sent_to_from_mask(dtype):
+    with pytest.raises(TypeError, match=r"\(batch, tokens\) mask, pass jaxops.Segments.from_mask"):
+        jaxops.segment_mean(np.ones((2, 3)), np.ones((2, 3), dtype))
+
+
+def test_a_hint_must_be_a_boolean():
+    for function in (Segments.from_ids, functools.partial(jaxops.segment_mean, X)):
+        with pytest.raises(TypeError, match="indices_are_sorted='junk'"):
+            function(IDS, indices_are_sorted="junk")
+    with pytest.raises(TypeError, match="unique_indices='no'"):
+        jaxops.segment_sum(X, IDS, unique_indices="no")
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

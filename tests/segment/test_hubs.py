@@ -1,10 +1,11 @@
-"""Sums stay within 2e-4 for ids in any order, however many rows one segment has."""
+"""Sums stay accurate for ids in any order, however many rows one segment has."""
 
 import jax
 import numpy as np
 import pytest
 
 import jaxops
+from benchmarks.compilers import exported_for
 from tests.cuda import emulator
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,8 @@ SKEWS = {
 }
 
 
-def check(rows, skews, implementation):
+def check(rows, skews, implementation, platform=None):
+    """With a `platform`, the CPU runs the program for that one, which promises 0.1%."""
     segments, options = rows // 8, {"implementation": implementation}
 
     @jax.jit
@@ -67,6 +69,10 @@ def check(rows, skews, implementation):
             "looked up": jax.vjp(looked_up, table)[1](x)[0],
         }
 
+    if platform:
+        results = jax.jit(
+            exported_for(platform, results, np.zeros(rows, np.float32), np.zeros(rows, np.int32))
+        )
     for skew in skews:
         ids = SKEWS[skew](rows, segments, np.random.default_rng(0)).astype(np.int32)
         out, real = jax.device_get(results(np.full(rows, 0.1, np.float32), ids)), ids >= 0
@@ -75,11 +81,26 @@ def check(rows, skews, implementation):
         expected = {"mean": 0.1 * (counts > 0), "softmax": counts > 0}
         for name, value in out.items():
             desired = expected.get(name, 0.1 * counts)
-            np.testing.assert_allclose(value, desired, rtol=2e-4, err_msg=f"{skew}: {name}")
+            np.testing.assert_allclose(
+                value, desired, rtol=1e-3 if platform else 2e-4, err_msg=f"{skew}: {name}"
+            )
 
 
 def test_a_million_rows(implementation):
     check(2**20, SKEWS, implementation)
+
+
+@pytest.mark.parametrize("rows", [65_536, 65_600, 2**20])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_programs_for_a_gpu_and_a_tpu(platform, rows):
+    check(rows, SKEWS, None, platform)
+
+
+def test_more_rows_than_one_level_of_spare_rows_can_take():
+    rows = 2**24 + 2**20
+    ids = SKEWS["one hub"](rows, 2**18, np.random.default_rng(0)).astype(np.int32)
+    out = jaxops.segment_sum(np.float32(0.1), ids, 2**18, implementation="xla")
+    np.testing.assert_allclose(out, 0.1 * np.bincount(ids, minlength=2**18), rtol=2e-4)
 
 
 @pytest.mark.huge

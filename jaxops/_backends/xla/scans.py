@@ -27,12 +27,13 @@ def scan_runs(join: Join, keyed: Keyed, ctx: Context) -> Keyed:
     For rising keys that scans each run, and skips any padding within it. In any order, the result
     is right for every row that has no higher key before it.
     """
-    by_key, length = functools.partial(_by_key, join), keyed[0].shape[-1]
-    most = MAX_ROWS if is_symbolic(length) else length
+    by_key = functools.partial(_by_key, join)
     if ctx.on_cpu and ctx.devices == 1:
-        return _on_a_cpu(by_key, keyed, most)
-    if ctx.platform == "cuda" or is_symbolic(length):  # in half the launches of `associative_scan`
-        return _in_levels(by_key, keyed, most)
+        return _on_a_cpu(by_key, keyed)
+    if is_symbolic(keyed[0].shape[-1]):
+        return _by_doubling(by_key, keyed)
+    if ctx.platform == "cuda":
+        return _in_levels(by_key, keyed)
     return lax.associative_scan(by_key, keyed, axis=keyed[0].ndim - 1)
 
 
@@ -80,25 +81,42 @@ def _blocked(by_key: Join, keyed: Keyed, block: int, before: Callable[[Keyed], K
     return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, length, axis=axis), whole)
 
 
-def _in_levels(by_key: Join, keyed: Keyed, most: int) -> Keyed:
-    """Scans blocks of blocks. `most` is the length, or a bound on a symbolic one."""
-    block = tuning.GPU_SCAN_BLOCK
+def _in_levels(by_key: Join, keyed: Keyed) -> Keyed:
+    """Scans blocks of blocks, in half the launches of `associative_scan`."""
+    length, block = keyed[0].shape[-1], tuning.GPU_SCAN_BLOCK
 
     def before(blocks: Keyed) -> Keyed:
         """Without the barriers, XLA would compute a level again for each row that reads it."""
-        level = _in_levels(by_key, lax.optimization_barrier(blocks), -(-most // block))
+        level = _in_levels(by_key, lax.optimization_barrier(blocks))
         return shifted(lax.optimization_barrier(level))
 
-    if most > 2 * block:
+    if length > 2 * block:
         return _blocked(by_key, keyed, block, before)
-    earlier = (shifted(keyed, places) for places in range(1, most))
+    earlier = (shifted(keyed, places) for places in range(1, length))
     return functools.reduce(lambda later, rows: by_key(rows, later), earlier, keyed)
 
 
-def _on_a_cpu(by_key: Join, keyed: Keyed, most: int) -> Keyed:
+def _by_doubling(by_key: Join, keyed: Keyed) -> Keyed:
+    """For a symbolic length: each pass joins every row to one that is twice as far back."""
+    axis, length = keyed[0].ndim - 1, keyed[0].shape[-1]
+
+    def double(level: jax.Array, keyed: Keyed) -> Keyed:
+        start = jnp.maximum(jnp.int32(length) - (jnp.int32(1) << level), 0)
+
+        def earlier(lead: jax.Array, array: jax.Array) -> jax.Array:
+            both = jnp.concatenate([lead, array], axis)
+            return lax.dynamic_slice_in_dim(both, start, length, axis)
+
+        nothing = jnp.full_like(keyed[0], _NO_ROW), keyed[1]
+        return by_key(jax.tree.map(earlier, nothing, keyed), keyed)
+
+    return lax.fori_loop(np.int32(0), np.int32(MAX_ROWS.bit_length()), double, keyed)
+
+
+def _on_a_cpu(by_key: Join, keyed: Keyed) -> Keyed:
     """Twice as fast as `associative_scan`, and several times as fast to compile."""
     loop = functools.partial(_in_a_loop, by_key)
-    if most <= tuning.LOOPED_ROWS:
+    if not is_symbolic(keyed[0].shape[-1]) and keyed[0].shape[-1] <= tuning.LOOPED_ROWS:
         return by_key(loop(keyed), keyed)
     # The branch is always taken. It makes XLA store the operands, which a barrier does not on JAX
     # 0.10. Otherwise whatever computes them is repeated for each row of a block.
