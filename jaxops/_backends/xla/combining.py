@@ -90,7 +90,7 @@ def _scattered(op: Combiner, table: jax.Array, edges: Edges, rows: Rows, rounds:
 
 def _may_hint(edges: Edges) -> bool:
     """Whether to tell XLA that ids are sorted, which may be false. Any JAX may run an export."""
-    is_narrow = not is_symbolic(edges.width) and edges.width <= tuning.WIDEST_HINTED
+    is_narrow = not is_symbolic(edges.width) and edges.width <= tuning.WIDE
     return tuning.MAY_HINT and edges.ctx.platform == "cuda" and not edges.ctx.exported and is_narrow
 
 
@@ -99,7 +99,9 @@ def _suits_dense(edges: Edges) -> bool:
     k, ctx = edges.whole, edges.ctx
     if ctx.platform != "cuda" or k.sources is not None:
         return False
-    if is_symbolic(edges.count, k.segments) or edges.count <= tuning.SERIAL_ROWS:
+    if is_symbolic(edges.count, k.segments, edges.width):
+        return False
+    if edges.count <= tuning.SERIAL_ROWS or edges.width > tuning.WIDE:
         return False
     has_many_scalars = edges.width == 1 and edges.count > tuning.ACCELERATOR_TERMS
     return ctx.prefers_dense or has_many_scalars or edges.count > tuning.LONG_SEGMENT * k.segments

@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxops._arrays import Combiner, expand, identity, in_range, spoil
 from jaxops._backends.indexing import PAIR, positions, scatter, take
-from jaxops._backends.xla.scans import scan_runs, shifted
+from jaxops._backends.xla.scans import scan_runs
 from jaxops._dispatch import Context
 from jaxops._kernels import Carry, Cumsum, Results, compose
 
@@ -76,7 +76,7 @@ def _scanned(k: Cumsum | Carry, ctx: Context) -> tuple[jax.Array, jax.Array]:
     if isinstance(k, Cumsum):
         highest, out = scan_runs(lax.add, (keys, x), ctx)
     else:
-        highest, (sums, _) = scan_runs(compose, (keys, (x, directed(k.weights))), ctx)
-        highest, before = shifted((highest, sums))
+        steps = x, directed(k.weights)
+        highest, (before, _) = scan_runs(compose, (keys, steps), ctx, inclusive=False)
         out = jnp.where(expand(highest == keys, x.ndim), before, np.zeros((), x.dtype))
     return _real(k, directed(out)), directed((keys >= 0) & (keys < highest))

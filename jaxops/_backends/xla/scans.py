@@ -21,32 +21,23 @@ Keyed = tuple[jax.Array, Any]
 _NO_ROW = -2  # the key of a place that holds nothing
 
 
-def scan_runs(join: Join, keyed: Keyed, ctx: Context) -> Keyed:
+def scan_runs(join: Join, keyed: Keyed, ctx: Context, inclusive: bool = True) -> Keyed:
     """Gives each place the highest key up to it, and the join of the rows that have that key.
 
     For rising keys that scans each run, and skips any padding within it. In any order, the result
-    is right for every row that has no higher key before it.
+    is right for every row that has no higher key before it. Without `inclusive`, a place's own row
+    is left out.
     """
-    by_key = functools.partial(_by_key, join)
+    by_key, keys = functools.partial(_by_key, join), keyed[0]
     if ctx.on_cpu and ctx.devices == 1:
-        return _on_a_cpu(by_key, keyed)
-    if is_symbolic(keyed[0].shape[-1]):
-        return _by_doubling(by_key, keyed)
-    if ctx.platform == "cuda":
-        return _in_levels(by_key, keyed)
-    return lax.associative_scan(by_key, keyed, axis=keyed[0].ndim - 1)
-
-
-def shifted(keyed: Keyed, places: int = 1) -> Keyed:
-    """Moves the rows `places` later."""
-    keys, rows = keyed
-
-    def shift(fill: int, array: jax.Array) -> jax.Array:
-        widths = [(0, 0, 0)] * array.ndim
-        widths[keys.ndim - 1] = (places, -places, 0)
-        return lax.pad(array, np.array(fill, array.dtype), widths)
-
-    return shift(_NO_ROW, keys), jax.tree.map(functools.partial(shift, 0), rows)
+        return _on_a_cpu(by_key, keyed, inclusive)
+    if ctx.platform == "cuda" and not is_symbolic(keys.shape[-1]):
+        return _on_a_gpu(by_key, keyed, inclusive)
+    if is_symbolic(keys.shape[-1]):
+        scanned = _by_doubling(by_key, keyed)
+    else:
+        scanned = lax.associative_scan(by_key, keyed, axis=keys.ndim - 1)
+    return scanned if inclusive else _shifted(scanned, 1)
 
 
 def _by_key(join: Join, earlier: Keyed, later: Keyed) -> Keyed:
@@ -60,7 +51,21 @@ def _by_key(join: Join, earlier: Keyed, later: Keyed) -> Keyed:
     return lax.max(earlier[0], later[0]), rows
 
 
-def _blocked(by_key: Join, keyed: Keyed, block: int, before: Callable[[Keyed], Keyed]) -> Keyed:
+def _shifted(keyed: Keyed, places: int) -> Keyed:
+    """Moves the rows `places` later."""
+    keys, rows = keyed
+
+    def shift(fill: int, array: jax.Array) -> jax.Array:
+        widths = [(0, 0, 0)] * array.ndim
+        widths[keys.ndim - 1] = (places, -places, 0)
+        return lax.pad(array, np.array(fill, array.dtype), widths)
+
+    return shift(_NO_ROW, keys), jax.tree.map(functools.partial(shift, 0), rows)
+
+
+def _blocked(
+    by_key: Join, keyed: Keyed, inclusive: bool, block: int, before: Callable[[Keyed], Keyed]
+) -> Keyed:
     """Scans each block, from what `before` gives it: the join of all the blocks before it."""
     axis, length = keyed[0].ndim - 1, keyed[0].shape[-1]
     blocks = jax.tree.map(lambda array: in_blocks(array, axis, block, 0), keyed)
@@ -75,25 +80,25 @@ def _blocked(by_key: Join, keyed: Keyed, block: int, before: Callable[[Keyed], K
 
     scanned = spread(before(functools.reduce(by_key, columns)))
     places = lax.broadcasted_iota(np.int32, blocks[0].shape, axis + 1)
-    for place, (keys, rows) in enumerate(map(spread, columns)):
-        scanned = by_key(scanned, (jnp.where(places < place, _NO_ROW, keys), rows))
+    for first, (keys, rows) in enumerate(map(spread, columns), not inclusive):
+        scanned = by_key(scanned, (jnp.where(places < first, _NO_ROW, keys), rows))
     whole = jax.tree.map(lambda array: lax.collapse(array, axis, axis + 2), scanned)
     return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, length, axis=axis), whole)
 
 
-def _in_levels(by_key: Join, keyed: Keyed) -> Keyed:
+def _on_a_gpu(by_key: Join, keyed: Keyed, inclusive: bool) -> Keyed:
     """Scans blocks of blocks, in half the launches of `associative_scan`."""
-    length, block = keyed[0].shape[-1], tuning.GPU_SCAN_BLOCK
+    length, has_decay = keyed[0].shape[-1], isinstance(keyed[1], tuple)
+    block = tuning.SCAN_BLOCK if has_decay else tuning.GPU_SUM_BLOCK
 
     def before(blocks: Keyed) -> Keyed:
         """Without the barriers, XLA would compute a level again for each row that reads it."""
-        level = _in_levels(by_key, lax.optimization_barrier(blocks))
-        return shifted(lax.optimization_barrier(level))
+        return lax.optimization_barrier(_on_a_gpu(by_key, lax.optimization_barrier(blocks), False))
 
     if length > 2 * block:
-        return _blocked(by_key, keyed, block, before)
-    earlier = (shifted(keyed, places) for places in range(1, length))
-    return functools.reduce(lambda later, rows: by_key(rows, later), earlier, keyed)
+        return _blocked(by_key, keyed, inclusive, block, before)
+    earlier = (_shifted(keyed, places) for places in range(not inclusive, max(length, 2)))
+    return functools.reduce(lambda later, rows: by_key(rows, later), earlier)
 
 
 def _by_doubling(by_key: Join, keyed: Keyed) -> Keyed:
@@ -113,16 +118,25 @@ def _by_doubling(by_key: Join, keyed: Keyed) -> Keyed:
     return lax.fori_loop(np.int32(0), np.int32(MAX_ROWS.bit_length()), double, keyed)
 
 
-def _on_a_cpu(by_key: Join, keyed: Keyed) -> Keyed:
+def _on_a_cpu(by_key: Join, keyed: Keyed, inclusive: bool) -> Keyed:
     """Twice as fast as `associative_scan`, and several times as fast to compile."""
-    loop = functools.partial(_in_a_loop, by_key)
-    if not is_symbolic(keyed[0].shape[-1]) and keyed[0].shape[-1] <= tuning.LOOPED_ROWS:
-        return by_key(loop(keyed), keyed)
+    keys = keyed[0]
+    if not is_symbolic(keys.size) and keys.shape[-1] <= tuning.LOOPED_ROWS:
+        before = _in_a_loop(by_key, keyed)
+        return by_key(before, keyed) if inclusive else before
+
+    def blocks_before(blocks: Keyed) -> Keyed:
+        is_long = (
+            not is_symbolic(keys.size) and keys.size > tuning.LOOPED_BLOCKS * tuning.SCAN_BLOCK
+        )
+        return _on_a_cpu(by_key, blocks, False) if is_long else _in_a_loop(by_key, blocks)
+
+    def blocked(keyed: Keyed) -> Keyed:
+        return _blocked(by_key, keyed, inclusive, tuning.SCAN_BLOCK, blocks_before)
+
     # The branch is always taken. It makes XLA store the operands, which a barrier does not on JAX
     # 0.10. Otherwise whatever computes them is repeated for each row of a block.
-    has_rows = jnp.all(keyed[0][..., :1] > _NO_ROW)
-    blocked = functools.partial(_blocked, by_key, block=tuning.CPU_SCAN_BLOCK, before=loop)
-    return lax.cond(has_rows, blocked, lambda unchanged: unchanged, keyed)
+    return lax.cond(jnp.all(keys[..., :1] > _NO_ROW), blocked, lambda unchanged: unchanged, keyed)
 
 
 def _in_a_loop(by_key: Join, keyed: Keyed) -> Keyed:

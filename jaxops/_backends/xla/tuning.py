@@ -34,11 +34,13 @@ LONG_SEGMENT = 256
 DENSE_BLOCK = 32
 DENSE_LEVELS = 3
 
-# A scan takes its rows in blocks of this many. A CPU takes up to LOOPED_ROWS one at a time, which
-# compiles faster.
-CPU_SCAN_BLOCK = 8
-GPU_SCAN_BLOCK = 16
+# A scan takes its rows in blocks, whose steps are unrolled. Steps with no decay are short, so a GPU
+# can compile more of them.
+SCAN_BLOCK = 8
+GPU_SUM_BLOCK = 16
+# A CPU takes up to this many rows, or blocks, one at a time, which compiles faster.
 LOOPED_ROWS = 256
+LOOPED_BLOCKS = 16_384
 
 # How many gathered values are held at once where XLA does not fuse the gather into the scatter: a
 # cache's worth on a CPU, a full launch elsewhere.
@@ -75,5 +77,7 @@ MOST_RAGGED_ROWS = 2**22
 # XLA leaves a false `indices_are_sorted` undefined. Up to this JAX, its CUDA scatter uses the flag
 # only to merge equal neighbours before an atomic update, which is right in any order.
 MAY_HINT = jax.__version_info__ <= (0, 12, 1)
-# With the flag a warp holds a whole row, and wider ones spill to local memory: openxla/xla#22233.
-WIDEST_HINTED = 1024
+
+# A GPU scatters rows of more features than this plainly. With `indices_are_sorted` a warp holds a
+# whole row, which spills to local memory (openxla/xla#22233), and such rows fill the card anyway.
+WIDE = 1024
