@@ -19,7 +19,7 @@ _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxops", "font.size": 10
 def draw(runs: Sequence[Run], path: Path) -> None:
     """Writes the chart in the format that the suffix of `path` names."""
     measured = {result.suite for run in runs for result in run.results}
-    suites = [suite for suite in TITLES if suite in measured - {SCALING, "bfloat16"}]
+    suites = [suite for suite in TITLES if suite in measured - {*SCALING, "bfloat16"}]
     with matplotlib.rc_context(_STYLE):
         size = (3.5 + 4 * len(runs), 1.3 + 0.36 * len(suites))
         figure = Figure(figsize=size, layout="constrained")

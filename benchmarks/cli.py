@@ -144,7 +144,7 @@ def _describe(result: Result) -> str:
         line += f" {tables.number(ours.ms)} ms"
     if ours and ours.temporary_bytes:
         line += f", {tables.megabytes(ours)} MB of temporaries"
-    if rival and result.speedup and result.suite == tables.SCALING:
+    if rival and result.speedup and result.suite in tables.SCALING:
         line += f", {tables.number(1 / result.speedup)} times {rival.name}"
     elif rival and result.speedup:
         line += f", speed-up {tables.number(result.speedup)} over {rival.name}"

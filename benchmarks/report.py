@@ -21,6 +21,7 @@ SECTIONS = {
     "cpu": "CPU",
     "newest-jax": "CPU, newest JAX",
     "devices": "Two CPU devices",
+    "large-graphs": "Large graphs, on two CPU devices",
     "gpu": "GPU",
 }
 

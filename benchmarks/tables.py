@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.results import RIVALS, Entry, Result, Role, Run, geometric_mean, ratio
 
-SCALING = "scaling"  # The one suite that is not a race.
+SCALING = {"scaling", "partitioning"}  # The suites that are not races.
 TITLES = {
     "everyday": "Everyday calls",
     "pooling": "Pooling",
@@ -22,6 +22,8 @@ TITLES = {
     "messages": "Any function of an edge",
     "sequences": "Packed sequences",
     "devices": "Sharded over devices",
+    "lattice": "A partitioned lattice against plain sharding",
+    "partitioning": "partition_graph, on ten times the edges",
     "shuffle": "Channel shuffle",
     "shift": "Temporal shift",
     "onnx": "Shuffle and shift in onnxruntime",
@@ -30,7 +32,7 @@ TITLES = {
     "small": "Small inputs",
     "calls": "Kinds of call",
     "sweep": "Seeded sweep of calls",
-    SCALING: "Ten times the rows",
+    "scaling": "Ten times the rows",
 }
 _PLAIN_JAX = ("jax.ops", "jnp", "jraph", "lax")
 
@@ -59,7 +61,7 @@ def summary(run: Run) -> str:
     """Returns a row of geometric means for each suite."""
     rows = []
     for suite, results in run.by_suite().items():
-        if suite != SCALING:
+        if suite not in SCALING:
             speedups = [result.speedup for result in results if result.speedup]
             over_jax = (ratio(_plain_jax(r), r.fastest("ours")) for r in results)
             xla_over_jax = (ratio(_plain_jax(r), _without_kernels(r)) for r in results)
@@ -80,7 +82,7 @@ def summary(run: Run) -> str:
 
 def times(results: Sequence[Result]) -> str:
     """Returns a row for each cell of one suite."""
-    columns: Callable[[Result], dict[str, str]] = _growth if results[0].suite == SCALING else _race
+    columns: Callable[[Result], dict[str, str]] = _growth if results[0].suite in SCALING else _race
     rows, last = [], None
     for result in results:
         workload = f"{result.workload}: {result.shape}" if result.workload != last else ""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxops
@@ -123,10 +124,43 @@ def overview_picture() -> str:
     return svg(width, bottom + MARGIN, parts)
 
 
+def halo_picture(columns: int = 6, rows: int = 2, parts: int = 3) -> str:
+    """A grid whose nodes read their neighbours, and the table that each of its parts then holds."""
+    grid = np.arange(columns * rows).reshape(columns, rows)
+    links = np.hstack([[grid[:-1].ravel(), grid[1:].ravel()], [grid[:, 0], grid[:, 1]]])
+    graph = jaxops.partition_graph(links.ravel(), links[::-1].ravel(), grid.size, parts)
+    by_part = jax.tree.map(lambda leaf: leaf.reshape(parts, -1), graph)
+    tables = jax.vmap(lambda g: g.with_halo(g.node_ids + 1, "d") - 1, axis_name="d")(by_part)
+    own, size = graph.nodes_per_part, tables.shape[1]
+
+    left, pitch, top = 84, CELL + 14, MARGIN + rows * (CELL + 14) + GAP
+    across = (size * CELL + GAP // 2 - CELL) // (columns - 1)
+    corners = [(left + n // rows * across, MARGIN + n % rows * pitch) for n in range(grid.size)]
+    drawn = [text(left / 2, MARGIN + pitch, "graph")]
+    for ends in links.T:
+        line = "L".join(f"{corners[n][0] + CELL // 2} {corners[n][1] + CELL // 2}" for n in ends)
+        drawn.append(f'<path d="M{line}" stroke="#666" stroke-width="2"/>')
+    drawn += [cell(*corner, COLOURS[node // own], node) for node, corner in enumerate(corners)]
+    starts = [left + row * CELL + (row >= own) * (GAP // 2) for row in range(size)]
+    drawn.append(text(left + own * CELL / 2, top - 10, "own rows"))
+    drawn.append(text(starts[own] + (size - own) * CELL / 2, top - 10, "halo"))
+    for part, table in enumerate(tables.tolist()):
+        y = top + part * pitch
+        drawn.append(text(left / 2, y + 19, f"device {part}"))
+        for x, node in zip(starts, table, strict=True):
+            drawn.append(
+                cell(x, y, *((COLOURS[node // own], node) if node >= 0 else ("white", "")))
+            )
+    width, bottom = starts[-1] + CELL + MARGIN, top + parts * pitch
+    drawn.append(text(width / 2, bottom + 10, "A colour is a part, and white is padding."))
+    return svg(width, bottom + MARGIN, drawn)
+
+
 if __name__ == "__main__":
     images = Path(__file__).parent / "images"
     images.mkdir(exist_ok=True)
     (images / "channel-shuffle.svg").write_text(shuffle_picture())
     (images / "temporal-shift.svg").write_text(shift_picture())
     (images / "segment-sum.svg").write_text(segment_picture())
+    (images / "halo.svg").write_text(halo_picture())
     (images / "overview.svg").write_text(overview_picture())

@@ -3,6 +3,8 @@
 from jaxops import _backends, _pickles  # noqa: F401 (the back ends register themselves)
 from jaxops._dispatch import available_implementations, plain_jax
 from jaxops._edges.ops import gather_map, gather_map_reduce
+from jaxops._partition.build import partition_graph
+from jaxops._partition.graph import GraphPartition
 from jaxops._segment.argmax import segment_argmax, segment_argmin
 from jaxops._segment.basic import segment_max, segment_min, segment_prod, segment_sum
 from jaxops._segment.dense import segment_from_dense, segment_to_dense
@@ -30,6 +32,7 @@ from jaxops._vision.stream import init_shift_cache, temporal_shift_step
 __version__ = "0.3.0.dev0"
 
 __all__ = [
+    "GraphPartition",
     "Segments",
     "available_implementations",
     "channel_shuffle",
@@ -39,6 +42,7 @@ __all__ = [
     "gather_map_reduce",
     "gather_reduce",
     "init_shift_cache",
+    "partition_graph",
     "pixel_shuffle",
     "pixel_unshuffle",
     "plain_jax",
