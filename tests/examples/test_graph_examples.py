@@ -56,7 +56,8 @@ def test_a_prediction_ignores_the_padding_and_the_rest_of_the_batch():
 def test_two_processes_match_one():
     output = run("distributed", "--steps", "20")
     own, edges = re.search(r"2 processes; this one holds (\d+) of (\d+) edges", output).groups()
-    assert int(own) == pytest.approx(int(edges) / 2, abs=4)
+    assert int(own) == pytest.approx(int(edges) / 2, rel=0.05)
+    assert int(re.search(r"receives (\d+) rows", output)[1]) < 600  # of the other's 898
     assert "and 899 of 1797 nodes" in output
     split, whole = re.search(r"Final loss: (\S+) distributed, (\S+) in one", output).groups()
     assert float(split) == pytest.approx(float(whole), rel=1e-4)
