@@ -17,6 +17,7 @@ from benchmarks import graphs, hlo, traffic
 from .cases import CASES, MIXED, Case, both_kinds, make_mesh, noise
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
+TOLERANCES = {jnp.bfloat16: 2e-2, np.float32: 1e-5, np.float64: 1e-12}
 
 
 def message(source, target, edge):
@@ -71,11 +72,15 @@ def check(op, case, mesh, axis="d", orders=value_and_gradient, dtype=np.float32,
         arguments = jax.device_put(case.partition(), P(axis)), *jax.device_put(inputs, P())
         actual = jax.jit(lambda g, *xs: orders(functools.partial(whole, g), *xs))(*arguments)
     reference = functools.partial(orders, functools.partial(on_one_device, op, case))
-    expected = jax.jit(reference)(*(array.astype(np.float32) for array in inputs))
+    expected = jax.jit(reference)(
+        *(array.astype(np.float64 if dtype == np.float64 else np.float32) for array in inputs)
+    )
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.dtype, a.shape) == (dtype, b.shape)
-        tolerance = (1e-5 if dtype == np.float32 else 2e-2) * np.abs(b).max(initial=0)
-        np.testing.assert_allclose(np.float32(a), b, atol=tolerance, rtol=0, equal_nan=False)
+        tolerance = TOLERANCES[dtype] * np.abs(b).max(initial=1)
+        np.testing.assert_allclose(
+            np.asarray(a, b.dtype), b, atol=tolerance, rtol=0, equal_nan=False
+        )
 
 
 OPS = ["gather_reduce", "attention", "gather_map_reduce"]
@@ -96,9 +101,12 @@ def test_second_derivatives(op, kind, implementation):
 @pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("name", CASES)
-def test_every_shape_of_graph(op, name):
+def test_every_shape_of_graph(op, name, x64):
+    """In float64, since the sums of a hub make second derivatives ill-conditioned."""
     kind = [AxisType.Auto, AxisType.Explicit][(OPS.index(op) + list(CASES).index(name)) % 2]
-    check(op, CASES[name], make_mesh(kind, d=CASES[name].parts), orders=derivatives)
+    check(
+        op, CASES[name], make_mesh(kind, d=CASES[name].parts), orders=derivatives, dtype=np.float64
+    )
 
 
 @pytest.mark.slow
