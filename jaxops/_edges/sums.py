@@ -30,7 +30,7 @@ class Sums(NamedTuple):
         if not jnp.issubdtype(table.dtype, jnp.inexact):  # these sums are exact in any order
             return Sums(scatter("sum", table, index, rows), directory)
         if ctx.devices == 1 and registry.choose(total(groups, rows), ctx) is cpu.CPU:
-            return Sums(cpu.add_rows(table, index, rows.astype(table.dtype)), directory)
+            return Sums(*cpu.add_rows(table, directory, index, rows.astype(table.dtype)))
         numbers = jnp.arange(index.size, dtype=np.int32)
         directory = scatter("max", directory, index, numbers)
         last = jnp.where(index < 0, -1, take(directory, index))

@@ -34,12 +34,16 @@ def call(handler: str, k: Kernel, types: Types | None = None, **attributes: Any)
     return [result.reshape(like.shape) for result, like in zip(results, types, strict=True)]
 
 
-def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Adds each row into row `ids[e]` of a float32 or float64 table, in place."""
-    # The table keeps its shape, since XLA would copy it to reshape it.
-    like = jax.ShapeDtypeStruct(table.shape, table.dtype)
-    operands = {"table": table, "ids": ids, "rows": rows.reshape(ffi.flat_type(rows, 0).shape)}
-    return library.call("add_rows", [like], operands, {0: 0})[0]
+def add_rows(table: jax.Array, directory: jax.Array, ids: jax.Array, rows: jax.Array) -> Results:
+    """Adds each row into row `ids[e]` of a float32 or float64 table, in place.
+
+    `directory` has -1 for each row of the table, and is returned so. The table is not flattened,
+    since XLA would copy it for that.
+    """
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (table, directory)]
+    rows = rows.reshape(ffi.flat_type(rows, 0).shape)
+    operands = {"table": table, "directory": directory, "ids": ids, "rows": rows}
+    return library.call("add_rows", types, operands, {0: 0, 1: 1})
 
 
 # XLA does the matrix products. C++ only groups the rows that share a matrix.

@@ -9,24 +9,24 @@ namespace {
 
 constexpr int32_t kEnd = -1;
 
-// The edges with each id, as linked lists.
+// The edges with each id, as linked lists. `directory` has kEnd for each row of the table, before
+// and after. In between it holds the last edge so far with that id.
 struct Chains {
-  Chains(const int32_t* ids, int32_t edges, int64_t segments, Scratch& scratch)
+  Chains(const int32_t* ids, int32_t edges, const Array& directory, Scratch& scratch)
       : next(scratch.take<int32_t>(edges)), heads(scratch.take<int32_t>(edges)) {
-    // Open addressing, at most a quarter full. A slot holds the last edge so far with its id.
-    const int bits = 64 - __builtin_clzll(edges) + 2;
-    const uint64_t mask = (uint64_t{1} << bits) - 1;
-    int32_t* slots = scratch.take<int32_t>(mask + 1);
-    std::fill_n(slots, mask + 1, kEnd);
+    int32_t* lasts = directory.as<int32_t>();
+    const int64_t segments = directory.rows;
     for (int32_t edge = 0; edge < edges; ++edge) {
+      prefetch<4>(lasts, int64_t{4} * ids[lesser(edge + int64_t{16}, edges - 1)]);
       const int32_t id = ids[edge];
       if (id < 0 || id >= segments) continue;
-      uint64_t at = id * uint64_t{0x9e3779b97f4a7c15} >> (64 - bits);
-      while (slots[at] != kEnd && ids[slots[at]] != id) at = (at + 1) & mask;
-      (slots[at] == kEnd ? heads[count++] : next[slots[at]]) = edge;
+      const int32_t last = std::exchange(lasts[id], edge);
+      const bool is_head = last < 0 || last >= edge;
+      *(is_head ? heads + count : next + last) = edge;
+      count += is_head;
       next[edge] = kEnd;
-      slots[at] = edge;
     }
+    for (int64_t i = 0; i < count; ++i) lasts[ids[heads[i]]] = kEnd;
   }
 
   int32_t *next, *heads;
@@ -57,23 +57,23 @@ void add_chain(T* out, const T* rows, int64_t width, int32_t head, const int32_t
 
 template <class T>
 void add_all(const Call& call, const Array& table, const Array& rows, const int32_t* ids) {
-  constexpr int64_t kAhead = 8;
+  constexpr int64_t kAhead = 16;
   const int64_t width = rows.columns, bytes = width * sizeof(T);
   Scratch scratch;
-  const Chains chains(ids, rows.rows, table.rows, scratch);
+  const Chains chains(ids, rows.rows, call.result(1), scratch);
   const int64_t tasks = task_count(rows.rows * bytes, chains.count);
   Workers(call).run(tasks, [&](int64_t task) {
     const int64_t end = part_start(chains.count, tasks, task + 1);
     for (int64_t i = part_start(chains.count, tasks, task); i < end; ++i) {
       const int64_t later = ids[chains.heads[lesser(i + kAhead, end - 1)]] * bytes;
-      for (int64_t at = 0; at < lesser(bytes, 512); at += 64) prefetch<64>(table.data, later + at);
+      for (int64_t at = 0; at < lesser(bytes, 256); at += 64) prefetch<64>(table.data, later + at);
       const int32_t head = chains.heads[i];
       add_chain(table.as<T>() + ids[head] * width, rows.as<T>(), width, head, chains.next);
     }
   });
 }
 
-// The result is the buffer of the operand `table`.
+// The results are the buffers of the operands `table` and `directory`.
 void add_rows(const Call& call) {
   const Array table = call.result(0), rows = call.operand("rows");
   if (rows.rows == 0) return;
