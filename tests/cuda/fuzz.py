@@ -16,7 +16,7 @@ from tests.native import fuzz as shared
 from . import emulator
 
 ORDERS, DRAWS = 3, 3
-OPS = ("sum", "mean", "max", "min", "argmax", "argmin", "softmax", "var", *shared.GATHERS)
+OPS = ("sum", "mean", "max", "min", "argmax", "argmin", "softmax", "var", *shared.WEIGHTED)
 MOST_VALUES = 40_000  # which still spans several tiles at every width
 
 

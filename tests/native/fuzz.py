@@ -18,7 +18,8 @@ from tests.segment import reference
 from tests.segment.catalogue import function_name
 
 DRAWS = 16
-GATHERS = ("gather_sum", "gather_mean", "gather_max", "gather_min")
+WEIGHTED = ("gather_sum", "gather_mean", "gather_max", "gather_min")
+GATHERS = (*WEIGHTED, "gather_chunked")
 PRODUCTS = ("dot", "matmul")
 SORTING = ("top_k", "rank", "quantile")
 OPS = (
@@ -62,7 +63,7 @@ class Program:
 
     @property
     def kind(self):
-        return self.op.removeprefix("gather_")
+        return self.op.removeprefix("gather_").replace("chunked", "sum")
 
     @property
     def differentiable(self):
@@ -103,7 +104,7 @@ def random_program(rng, ops):
         nodes=int(pick(0, 1, 5, 100, 100, 900)),
         segments=segments,
         features=features,
-        weight_rank=int(rng.integers(len(features) + 2)) if op in GATHERS else 0,
+        weight_rank=int(rng.integers(len(features) + 2)) if op in WEIGHTED else 0,
         ties=pick("all", "split", "first"),
         fill=pick(0, -3),
         by_offsets=rng.random() < 0.2,
@@ -168,7 +169,7 @@ def random_inputs(rng, p):
 
 def options_of(p):
     """The keywords that shape the value, and those that shape the gradient."""
-    fills = p.op in ("mean", "max", "min", *reference.CHOOSING, *GATHERS)
+    fills = p.op in ("mean", "max", "min", *reference.CHOOSING, *WEIGHTED)
     forward = {"fill_value": p.fill} if fills else {}
     backward = {"ties": p.ties} if p.kind in ("max", "min") else {}
     return forward | p.keywords, backward | p.keywords
@@ -188,6 +189,9 @@ def compile_program(p, implementation, **more):
                 return jaxops.Segments.from_unsorted(ids, p.segments)[1]
             if p.op == "matmul":
                 return jaxops.segment_matmul(x, weights, ids, **options)
+            if p.op == "gather_chunked":
+                given = {"source_data": x, "chunk_size": p.rows // 3 + 1, **options}
+                return jaxops.gather_map_reduce(lambda s, *_: s, sources, ids, p.segments, **given)
             if p.op not in GATHERS:
                 drops = {"overflow": "drop"} if p.op == "to_dense" else {}
                 out = getattr(jaxops, function_name(p.op))(x, ids, p.segments, **options, **drops)

@@ -11,7 +11,7 @@ SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 @pytest.mark.slow
 def test_baseline_loops(native, python):
-    assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=368", JAXOPS_BASELINE="1")
+    assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=384", JAXOPS_BASELINE="1")
 
 
 @pytest.mark.sanitizers
