@@ -172,8 +172,10 @@ def _without_sums(axes: frozenset[Any], eqn: Any) -> Any:
 
 
 def _with_flat_product(eqn: Any) -> Any:
-    """A weight's gradient sums over the blocks and their edges. XLA's CPU back end would transpose
-    an operand for that, which it need not do once the two axes are one."""
+    """Joins the axes that a weight's gradient sums over, which spares XLA on a CPU a transpose.
+
+    `map_blocks` does so for all but the products inside a `jit`, a `checkpoint` or a `vmap`.
+    """
     if eqn.primitive.name != "dot_general":
         return eqn
     (left, right), (batch, _) = eqn.params["dimension_numbers"]

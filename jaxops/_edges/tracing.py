@@ -15,6 +15,7 @@ from jax.interpreters import batching
 
 from jaxops._arrays import expand, is_symbolic, wide_type
 from jaxops._autodiff import varying
+from jaxops._edges.blocks import map_blocks
 from jaxops._edges.function import EdgeFunction, Port
 from jaxops._edges.mixing import OPAQUE, check_edges_stay_apart
 from jaxops._kernels import Results
@@ -62,18 +63,11 @@ def trace(
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     count, types = len(closed_over), [var.aval for var in jaxpr.invars]
 
-    def on_block(shared: Results, rows: Results) -> Results:
-        return jax.core.eval_jaxpr(jaxpr, [], *map(with_keys, [*shared, *rows], types))
-
     def call(real: jax.Array, *arrays: jax.Array) -> Results:
         shared, stand_ins = arrays[:count], arrays[count : count + len(rows)]
         given = list(map(functools.partial(padded_with, real), stand_ins, arrays[-len(rows) :]))
-        if (blocks := real.shape[0] // block) == 1:
-            out = on_block(shared, given)
-        else:
-            given = [array.reshape(blocks, block, *array.shape[1:]) for array in given]
-            on_blocks = jax.vmap(on_block, (None, 0), axis_size=None if given else blocks)
-            out = [jax.lax.collapse(array, 0, 2) for array in on_blocks(shared, given)]
+        typed = list(map(with_keys, [*shared, *given], types))
+        out = map_blocks(jaxpr, real.shape[0] // block, typed[:count], typed[count:])
         return [finished(real, jnp.asarray(array), reduces) for array in out]
 
     inputs = [real, *(Port("shared", key_data_type(like)) for like in types[:count])]
