@@ -129,6 +129,18 @@ def keeping_64_bits(*trees: object) -> contextlib.AbstractContextManager[object]
     return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
 
 
+def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """Calls `function` so that known values stay known inside `jit`, whatever mesh is set."""
+    if isinstance(array, jax.core.Tracer):
+        return function(array)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # which `set_mesh` raises inside `jit`
+            stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh))
+        stack.enter_context(jax.ensure_compile_time_eval())
+        return function(array)
+
+
 def batch_starts(table: tuple[int, ...], rank: int) -> jax.Array:
     """Where each entry of a table of shape `(*batch, rows)` starts, once laid end to end."""
     *batch, rows = table

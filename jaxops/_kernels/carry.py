@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._arrays import expand, where
 from jaxops._kernels.contraction import broadcast, total
-from jaxops._kernels.cumsum import Cumsum
+from jaxops._kernels.extremum import extreme
 from jaxops._kernels.kernel import (
     Linearised,
     Results,
@@ -63,8 +64,9 @@ class Carry(RowKernel):
         """Adds what the devices before this one bring in, decayed by the rows before each row."""
 
         def is_first(reverse: bool) -> jax.Array:
-            (places,) = split.run(Cumsum.on(self, x=jnp.ones_like(self.ids), reverse=reverse))
-            return places == 1
+            numbers = jax.lax.broadcasted_iota(np.int32, self.ids.shape, self.axis)
+            (ends,) = split.run(extreme("max" if reverse else "min", self, numbers))
+            return self.real() & (split.run(broadcast(self, ends, "wanted"))[0] == numbers)
 
         def at_last(rows: jax.Array) -> jax.Array:
             return split.run(total(self, where(expand(last, rows.ndim), rows, 0)))[0]

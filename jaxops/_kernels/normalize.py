@@ -68,12 +68,13 @@ def _moments_jvp(run: Run, primals: Any, tangents: Any) -> tuple[_Moments, _Mome
     parts, moments = primals[0], _moments(run, *primals)
     factors, deviations = _deviations(run, parts, moments)
     dxs = [k.x.astype(factors.dtype) for k in tangents[0]]
+    # Each factor is scaled on its own. A table over `unit**2` would leave the dtype's range.
     products = functools.reduce(
-        operator.add, (d * factors * dx for d, dx in zip(deviations, dxs, strict=True))
+        operator.add, (d * factors * (dx * factors) for d, dx in zip(deviations, dxs, strict=True))
     )
     sums, (counts,) = total_each(run, parts[0], products, *dxs), run(Count.on(parts[0]))
     inner, *means = (divide_by_count(own, counts) for own in sums)
     for rest, mean in zip(moments.rests, means, strict=True):
-        inner -= rest / moments.unit * mean
+        inner -= rest / moments.unit * (mean / moments.unit)
     zero = jnp.zeros_like(moments.unit)
-    return moments, _Moments(zero, [zero] * len(parts), means, 2 * inner / moments.unit)
+    return moments, _Moments(zero, [zero] * len(parts), means, 2 * inner)

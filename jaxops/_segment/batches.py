@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arrays import MAX_ROWS, is_symbolic
+from jaxops._arrays import MAX_ROWS, eagerly_if_known, is_symbolic
 from jaxops._dispatch import in_plain_jax, is_partitioned
 
 
 def is_whole(shape: tuple[int, ...], segments: int, per_row: int) -> bool:
     """Inside `shard_map`, or after slicing, the ids are only a part of their batch."""
-    return len(shape) == 2 and shape[1] != 0 != shape[0] * per_row == segments
+    return len(shape) == 2 and 0 not in (*shape, per_row) and shape[0] * per_row == segments
 
 
 def may_be_transposed(shape: tuple[int, ...]) -> bool:
@@ -29,10 +29,7 @@ def renumbered(stored: Any, per_row: int) -> Any:
     """The ids by where each row stands now, or the stored ones if the rows are mixed."""
     if isinstance(stored, np.ndarray):  # so that a data loader needs no device
         return _renumbered(np, stored, per_row, _mixed_rows(np, stored, per_row).any())
-    if isinstance(stored, jax.core.Tracer):
-        return _renumbered_on_device(stored, per_row)
-    with jax.ensure_compile_time_eval():  # known ids stay known inside `jit`
-        return _renumbered_on_device(stored, per_row)
+    return eagerly_if_known(lambda ids: _renumbered_on_device(ids, per_row), stored)
 
 
 def unusable_rows(stored: jax.Array, per_row: int) -> jax.Array:

@@ -131,7 +131,7 @@ def _slots(ctx: Context, groups: Grouping, length: int, checks: bool) -> tuple[G
     if checks:
         positions += steps.enforce(ctx, _check(positions.max() + 1, length))
     slots = where(in_range(positions, length), groups.ids * jnp.int32(length) + positions, -1)
-    return Grouping(ids=slots, segments=groups.segments * length), positions < -1
+    return Grouping(ids=slots, segments=groups.segments * length), steps.is_spoiled(positions)
 
 
 def _to_dense(

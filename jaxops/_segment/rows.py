@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array, as_flag
-from jaxops._arrays import expand, where, wide_type
+from jaxops._arrays import expand, spoil, where, wide_type
 from jaxops._dispatch import Context, Sharding
 from jaxops._kernels import Carry, Cumsum, Grouping, decayed
 from jaxops._segment import steps
@@ -102,7 +102,8 @@ def _as_decay(decay: Any, rows: tuple[int, ...], rank: int) -> Any:
 
 def _cumsum(ctx: Context, x: jax.Array, groups: Grouping, *, reverse: bool) -> jax.Array:
     kernel = Cumsum.on(groups, x=widen(x), reverse=reverse)
-    return ctx.run(kernel)[0].astype(sum_type(x.dtype))
+    sums = ctx.run(kernel)[0].astype(sum_type(x.dtype))
+    return sums if sums.dtype == kernel.x.dtype else _spoiled_again(ctx, sums, groups)
 
 
 def _decayed_sum(
@@ -119,4 +120,11 @@ def _decayed_sum(
     x += expand(where(decay != decay, decay, 0), x.ndim)  # `decayed` would take NaN times 0 as 0
     (carried,) = ctx.run(Carry.on(groups, x=x, weights=decay, reverse=reverse))
     sums = x + decayed(where(groups.real(decay.ndim), decay, 0), carried)
-    return where(groups.real(x.ndim), sums, 0).astype(dtype)
+    return _spoiled_again(ctx, where(groups.real(x.ndim), sums, 0).astype(dtype), groups)
+
+
+def _spoiled_again(ctx: Context, sums: jax.Array, groups: Grouping) -> jax.Array:
+    """Unlike NaN, the integer that marks a spoiled row is lost in a product or a conversion."""
+    if groups.order != "sorted" or jnp.issubdtype(sums.dtype, jnp.inexact):
+        return sums
+    return spoil(sums, steps.is_spoiled(steps.positions(ctx, groups)))

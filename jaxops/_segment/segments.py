@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._arguments import concrete, read_array
-from jaxops._arrays import MAX_ROWS, in_range, is_symbolic, where
+from jaxops._arrays import MAX_ROWS, eagerly_if_known, in_range, is_symbolic, where
 from jaxops._dispatch import Context, in_plain_jax
 from jaxops._kernels import Argsort, Grouping, Results, Sortedness
 from jaxops._segment import batches, meshes
@@ -67,6 +67,11 @@ class Segments:
     # Set by the constructors that sort. A pytree's round trip may rearrange the ids, and drops it.
     _is_proved = False
 
+    def __repr__(self) -> str:
+        ids = self._stored if isinstance(self._stored, jax.core.Tracer) else self.ids
+        facts = f"in_order={self.in_order}, per_row={self.per_row}"
+        return f"Segments(ids={ids!r}, num_segments={self.num_segments}, {facts})"
+
     @property
     def _stored(self) -> Any:
         """The pytree's leaf."""
@@ -100,13 +105,12 @@ class Segments:
         as_hint(op, "indices_are_sorted", indices_are_sorted)
         found = as_segments(op, segment_ids, num_segments)
         ids, size = found.ids, found.num_segments
-        if isinstance(ids, np.ndarray) and not is_symbolic(size):  # which compiles nothing
-            ids = jnp.asarray(np.where((ids >= 0) & (ids < size), ids, np.int32(-1)))
-        elif isinstance(ids, jax.core.Tracer) or is_symbolic(size):
+        if is_symbolic(size):
             ids = _marked(ids, size)
+        elif isinstance(ids, np.ndarray):  # so that a loader's changing shapes compile nothing
+            ids = jnp.asarray(np.where((ids >= 0) & (ids < size), ids, np.int32(-1)))
         else:
-            with jax.ensure_compile_time_eval():  # known ids stay known inside `jit`
-                ids = _marked(ids, size)
+            ids = eagerly_if_known(lambda ids: _marked(ids, size), ids)
         return dataclasses.replace(found, ids=ids)
 
     @classmethod

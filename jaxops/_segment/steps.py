@@ -29,9 +29,14 @@ def peak(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:
 
 
 def positions(ctx: Context, groups: Grouping) -> jax.Array:
-    """Each row's number within its segment, and -1 for padding. A spoiled one is below that."""
+    """Each row's number within its segment, and -1 for padding. See `is_spoiled`."""
     (counts,) = ctx.run(kernels.Cumsum.on(groups, x=jnp.ones_like(groups.ids)))
     return where(counts < 0, counts, counts - 1) if groups.order == "sorted" else counts - 1
+
+
+def is_spoiled(positions: jax.Array) -> jax.Array:
+    """Which rows a running sum could not place, since ids that were sorted are out of order."""
+    return positions < -1
 
 
 def broadcast(ctx: Context, table: jax.Array, groups: Grouping) -> jax.Array:

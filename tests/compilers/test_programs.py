@@ -18,7 +18,7 @@ from .compiling import cost
 pytestmark = pytest.mark.compilers
 
 ROWS, SEGMENTS, WIDTH = 1_000_000, 100_000, 64
-HUB_LAUNCHES = 2  # what finding the hubs among unsorted ids may add to a sum
+HUB_LAUNCHES = 5  # what each large sum may take to find its hubs and add in their spare rows
 # The TPU's compiler takes half a minute over a scatter of a million rows.
 TPU_ROWS, TPU_SEGMENTS = 16_384, 2_048
 
@@ -81,9 +81,10 @@ def test_a_gpu_runs_few_kernels_more_than_for_plain_jax(name, is_sorted, dtype):
     ops = functools.partial(catalogue.call, name, **hint), lambda i: plain(name, i, is_sorted)
     is_sum, row_per_edge = name.endswith("sum"), ROWS * WIDTH * np.dtype(dtype).itemsize
     for wrap in (lambda op: op, with_backward)[: 1 + (is_sum and dtype == np.float32)]:
+        sums = 2 if wrap is with_backward and name in GATHERS else 1
         ours, theirs = (cost("H100", wrap(op), inputs(dtype=dtype)) for op in ops)
         assert (ours.branches, ours.loops) == (0, 0)
-        assert ours.kernels <= theirs.kernels + (4 + HUB_LAUNCHES if is_sum else 2)
+        assert ours.kernels <= theirs.kernels + (1 + sums * HUB_LAUNCHES if is_sum else 2)
         assert ours.temporaries < row_per_edge / 2
 
 
@@ -111,7 +112,8 @@ def test_the_reader_of_a_large_sum_cuts_off_its_spare_rows():
 def test_wide_rows_take_no_local_memory(name, width, tmp_path):
     operands = inputs(8_192, 512, width)
     lowered = compilers.lowered_for(compilers.h100(), catalogue.compiled((name,)), operands)
-    lowered.compile({"xla_dump_to": str(tmp_path)})
+    dumps = {"xla_dump_emitter_re": "ptx|llvm", "xla_gpu_dump_llvmir": True}
+    lowered.compile({"xla_dump_to": str(tmp_path), **dumps})
     code = [file.read_text() for file in tmp_path.glob("*.ptx")]
     assert code and not any(".local" in text for text in code)
 

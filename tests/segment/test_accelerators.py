@@ -155,6 +155,18 @@ def test_values_and_gradients(in_order, platform):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("options", [{}, {"decay": 0.9, "reverse": True}], ids=["sum", "return"])
+def test_a_gpu_scans_scalars_in_blocks(options):
+    rng = np.random.default_rng(0)
+    ids = np.where(rng.random(601) < 0.9, np.sort(rng.integers(0, 9, 601)), -1).astype(np.int32)
+    arguments = np.float32(rng.standard_normal(601)), Segments(ids, 9, True)
+    sums = jax.jit(functools.partial(jaxops.segment_cumsum, **options))
+    desired = reference.value("decayed" if options else "cumsum", arguments[0], ids, 9, **options)
+    catalogue.assert_close(exported_for("cuda", sums, *arguments)(*arguments), desired)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.usefixtures("quick_compiles")
 def test_running_sums_of_any_length(platform):

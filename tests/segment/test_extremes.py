@@ -131,3 +131,16 @@ def test_an_integer_mean_of_many_large_rows_is_exact(dtype):
     x[:, 1] = limits.min + (limits.max - x[:, 1])
     out = jaxops.segment_pool(x, np.zeros(len(x), np.int32), "MEAN")
     assert out[0].tolist() == [int(Fraction(int(c.sum(dtype=np.int64)), len(x))) for c in x.T]
+
+
+@pytest.mark.parametrize("scale", [1e-35, 1e35])
+def test_the_gradient_of_normalize_at_extreme_scales(scale, implementation):
+    x, ids, probe = np.float32([1, 2, 4]), np.zeros(3, np.int32), np.float32([1, -2, 3])
+
+    def normalized(x):
+        return jaxops.segment_normalize(x, ids, 2, eps=0, implementation=implementation)
+
+    (gradient,) = jax.vjp(normalized, x * np.float32(scale))[1](probe)
+    y = (x - x.mean()) / x.std()
+    desired = (probe - probe.mean() - y * (probe * y).mean()) / x.std()
+    np.testing.assert_allclose(np.float64(gradient) * scale, desired, 1e-4)

@@ -12,6 +12,7 @@ import jaxops
 from benchmarks.compilers import exported_for
 from benchmarks.traffic import collectives
 from jaxops import Segments
+from jaxops._dispatch import Context
 
 from . import catalogue
 from .catalogue import EVERY_OP, PER_ROW, make_inputs
@@ -188,6 +189,41 @@ def test_a_gpu_or_tpu_is_right_or_gives_nan(platform):
             is_spoiled = np.isnan(out) | (out == LEAST)
             assert is_spoiled.any() == (name != "sum")
             catalogue.assert_close(out[~is_spoiled], desired[name][~is_spoiled], label=name)
+
+
+@pytest.mark.parametrize("dtype, decay", [(np.int8, None), (np.int32, 2)])
+def test_a_spoiled_integer_does_not_wrap_into_a_likely_one(dtype, decay):
+    x, segments = np.ones(4, dtype), Segments(np.int32([1, 0, 0, 1]), 2, True)
+    sums = jax.jit(functools.partial(jaxops.segment_cumsum, decay=decay))
+    least = np.iinfo(dtype).min
+    out = exported_for("cuda", sums, x, segments)(x, segments)
+    assert out.tolist() == [1, least, least, 1 + (decay or 1)]
+
+
+@pytest.mark.slow
+def test_a_spoiled_row_spoils_what_it_carries_to_the_next_device(monkeypatch):
+    monkeypatch.setattr(Context, "on_cpu", False)
+    arrays = np.float32([1, 10, 100, 1000]), Segments(np.int32([1, 0, 0, 0]), 2, True)
+    rows = jax.NamedSharding(make_mesh(jax.sharding.AxisType.Auto, (2,)), jax.P("d"))
+    out = jaxops.segment_cumsum(*jax.device_put(arrays, rows), decay=0.5, implementation="xla")
+    np.testing.assert_array_equal(out, [1, np.nan, np.nan, np.nan])
+
+
+def test_known_ids_can_be_read_whatever_mesh_is_set():
+    mesh, ids = make_mesh(jax.sharding.AxisType.Explicit), jnp.array([0, 1, 5])
+    batch = jax.device_put(Segments.from_mask(X > 0), jax.devices()[0])
+    for context in (jax.set_mesh, lambda mesh: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)):
+        with context(mesh):
+            found = batch.ids, Segments.from_ids(ids, 2).ids
+        assert [array.tolist() for array in found] == [[[0, 0], [1, 1], [2, 2]], [0, 1, -1]]
+    inferring = jax.jit(lambda: jaxops.segment_to_dense(ids, Segments.from_ids(ids, 2))[0])
+    assert inferring().tolist() == [[0], [1]]
+
+
+def test_a_batch_that_was_traced_can_be_printed():
+    seen = []
+    jax.eval_shape(seen.append, Segments.from_mask(X > 0))
+    assert "num_segments=3, in_order=True, per_row=1" in repr(*seen)
 
 
 @pytest.mark.emulated

@@ -31,10 +31,10 @@ def scan_runs(join: Join, keyed: Keyed, ctx: Context, inclusive: bool = True) ->
     by_key, keys = functools.partial(_by_key, join), keyed[0]
     if ctx.on_cpu and ctx.devices == 1:
         return _on_a_cpu(by_key, keyed, inclusive)
-    if ctx.platform == "cuda" and not is_symbolic(keys.shape[-1]):
-        return _on_a_gpu(by_key, keyed, inclusive)
     if is_symbolic(keys.shape[-1]):
         scanned = _by_doubling(by_key, keyed)
+    elif ctx.platform == "cuda" and all(a.size == keys.size for a in jax.tree.leaves(keyed)):
+        return _on_a_gpu(by_key, keyed, inclusive)
     else:
         scanned = lax.associative_scan(by_key, keyed, axis=keys.ndim - 1)
     return scanned if inclusive else _shifted(scanned, 1)
@@ -87,9 +87,9 @@ def _blocked(
 
 
 def _on_a_gpu(by_key: Join, keyed: Keyed, inclusive: bool) -> Keyed:
-    """Scans blocks of blocks, in half the launches of `associative_scan`."""
-    length, has_decay = keyed[0].shape[-1], isinstance(keyed[1], tuple)
-    block = tuning.SCAN_BLOCK if has_decay else tuning.GPU_SUM_BLOCK
+    """For scalar rows, whose cost is in the launches: blocks of blocks take fewer than pairs do."""
+    length, arrays = keyed[0].shape[-1], jax.tree.leaves(keyed[1])  # the rows, and any decays
+    block = tuning.GPU_SUM_BLOCK if len(arrays) == 1 else tuning.GPU_DECAY_BLOCK
 
     def before(blocks: Keyed) -> Keyed:
         """Without the barriers, XLA would compute a level again for each row that reads it."""
@@ -127,12 +127,12 @@ def _on_a_cpu(by_key: Join, keyed: Keyed, inclusive: bool) -> Keyed:
 
     def blocks_before(blocks: Keyed) -> Keyed:
         is_long = (
-            not is_symbolic(keys.size) and keys.size > tuning.LOOPED_BLOCKS * tuning.SCAN_BLOCK
+            not is_symbolic(keys.size) and keys.size > tuning.LOOPED_BLOCKS * tuning.CPU_SCAN_BLOCK
         )
         return _on_a_cpu(by_key, blocks, False) if is_long else _in_a_loop(by_key, blocks)
 
     def blocked(keyed: Keyed) -> Keyed:
-        return _blocked(by_key, keyed, inclusive, tuning.SCAN_BLOCK, blocks_before)
+        return _blocked(by_key, keyed, inclusive, tuning.CPU_SCAN_BLOCK, blocks_before)
 
     # The branch is always taken. It makes XLA store the operands, which a barrier does not on JAX
     # 0.10. Otherwise whatever computes them is repeated for each row of a block.

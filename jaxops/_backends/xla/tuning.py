@@ -34,9 +34,10 @@ LONG_SEGMENT = 256
 DENSE_BLOCK = 32
 DENSE_LEVELS = 3
 
-# A scan takes its rows in blocks, whose steps are unrolled. Steps with no decay are short, so a GPU
-# can compile more of them.
-SCAN_BLOCK = 8
+# A scan takes its rows in blocks, whose steps are unrolled. Longer blocks save a GPU launches, but
+# compile quickly only where there is no decay.
+CPU_SCAN_BLOCK = 8
+GPU_DECAY_BLOCK = 4
 GPU_SUM_BLOCK = 16
 # A CPU takes up to this many rows, or blocks, one at a time, which compiles faster.
 LOOPED_ROWS = 256
