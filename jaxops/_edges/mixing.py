@@ -72,7 +72,7 @@ def _complaint(cause: str) -> str:
     return (
         f"fn's result for one edge depends on other edges, through {cause}, but fn sees only some "
         "edges at a time. Return the rows with gather_map, and combine them outside fn with "
-        f"{instead or 'a segment op, such as segment_sum, segment_softmax or segment_shift'}."
+        f"{instead or 'a segment op, such as segment_sum, segment_softmax or segment_cumsum'}."
     )
 
 

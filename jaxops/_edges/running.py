@@ -27,6 +27,9 @@ from jaxops._segment.dtypes import float_type, sum_type
 
 # By default a device's edges are one chunk if all the function's values take up to this many bytes.
 ONE_CHUNK = 2**27
+# On a CPU its widest array must also have at most this many values. Beyond that a loop, whose chunks
+# stay in the cache, is several times as fast.
+_CPU_WIDEST = 2**21
 
 _KINDS: tuple[Kind, ...] = ("source", "target", "edge")
 
@@ -67,7 +70,7 @@ def map_edges(
         if ctx.plain or _is_one_chunk(function, shared, devices, blocks, chunk_size, budget):
             mask, shared, stand_ins, given = call.gather(blocks * block, [real, *rows], shared)
             return call.combine(function.call(mask, *shared, *stand_ins, *given), results)
-        fits = not is_symbolic(share) and share * function.footprint <= budget
+        fits = not is_symbolic(share) and _fits(function, share, budget)
         most = 1 if chunk_size else blocks if fits else None
         return call.loop(function, shared, most, results)
 
@@ -109,9 +112,12 @@ def _is_one_chunk(
     # mask those of a device without edges. The loop, even of one step, adds them afterwards.
     if any(not varying(function.inputs[0].like) <= varying(shared[i]) for i in inexact(shared)):
         return False
-    return blocks == 1 or (
-        not chunk_size and blocks * function.block * function.footprint <= budget
-    )
+    return blocks == 1 or (not chunk_size and _fits(function, blocks * function.block, budget))
+
+
+def _fits(function: EdgeFunction, edges: int, budget: int) -> bool:
+    is_too_wide = jax.default_backend() == "cpu" and edges * function.width > _CPU_WIDEST
+    return edges * function.footprint <= budget and not is_too_wide
 
 
 @dataclasses.dataclass

@@ -144,6 +144,13 @@ def blocks_of(x, w, sources, targets, **options):
     return (out**2).sum()
 
 
+@pytest.mark.parametrize("edges, width, loops", [(200_000, 3, False), (20_000, 128, True)])
+def test_a_cpu_loops_over_wide_rows_that_would_fit_one_chunk(edges, width, loops):
+    x, w = (jax.ShapeDtypeStruct((n, width), np.float32) for n in (500, width))
+    index = jax.ShapeDtypeStruct((edges,), np.int32)
+    assert ("jaxops_chunks" in str(jax.make_jaxpr(blocks_of)(x, w, index, index))) == loops
+
+
 @pytest.mark.parametrize(
     "edges, width", [(5003, 4), pytest.param(300_007, 32, marks=pytest.mark.slow)]
 )

@@ -117,7 +117,7 @@ MIXING = {
     "top_k.*segment_top_k": lambda x: lax.top_k(x.T, len(x))[0].T,
     "dot_general": lambda x: (x @ x.T) @ x,
     "through dot_general": lambda x: weights(len(x), len(x)) @ x,
-    "rev.*segment_shift": lambda x: x[::-1],
+    "rev.*segment_cumsum": lambda x: x[::-1],
     "slice": lambda x: jnp.roll(x, 1, 0),
     "through slice": lambda x: x - x[:1],
     "through pad": lambda x: lax.pad(x, 0.0, ((1, -1, 0), (0, 0, 0))),
