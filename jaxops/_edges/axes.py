@@ -10,6 +10,7 @@ _ON_MATRICES = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
     *("ormqr", "qr", "schur", "svd", "tridiagonal", "tridiagonal_solve"),
 }
+_ON_EACH_KEY = {"random_clone", "random_fold_in", "random_seed", "random_unwrap", "random_wrap"}
 
 
 def result_axis(eqn: Any, operand: int, axis: int, iotas: Mapping[int, int]) -> int | None:
@@ -53,12 +54,11 @@ def result_axis(eqn: Any, operand: int, axis: int, iotas: Mapping[int, int]) -> 
     return axis
 
 
-def reordered_axes(eqn: Any, iotas: Mapping[int, int]) -> Iterable[int]:
-    """The axes of the results along which the primitive treats each place in its own way."""
-    name, p, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
-    rank = len(shape)
+def reordered_axes(eqn: Any, shape: tuple[int, ...], iotas: Mapping[int, int]) -> Iterable[int]:
+    """The axes of a result along which the primitive treats each place in its own way."""
+    name, p, rank = eqn.primitive.name, eqn.params, len(shape)
     match name:
-        case "cumsum" | "cumprod" | "cummax" | "cummin" | "cumlogsumexp" | "top_k":
+        case "cumsum" | "cumprod" | "cummax" | "cummin" | "cumlogsumexp" | "top_k" | "stack":
             return [p["axis"]]
         case "iota" | "sort":
             return [p["dimension"]]
@@ -72,7 +72,9 @@ def reordered_axes(eqn: Any, iotas: Mapping[int, int]) -> Iterable[int]:
             return [i for i, widths in enumerate(p["padding_config"]) if any(widths)]
         case "dynamic_update_slice":
             return [i for i, size in enumerate(eqn.invars[1].aval.shape) if size != shape[i]]
-        case "random_bits" | "random_split":
+        case "rng_bit_generator":
+            return range(rank)
+        case _ if name.startswith("random_") and name not in _ON_EACH_KEY:  # it draws from a key
             return range(eqn.invars[0].aval.ndim, rank)
         case _ if name.startswith("scatter"):
             return set(p["dimension_numbers"].scatter_dims_to_operand_dims) - set(iotas)

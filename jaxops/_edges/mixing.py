@@ -58,7 +58,7 @@ def check_edges_stay_apart(op: str, traced: Any, block: int) -> list[Any]:
 
 
 def _complaint(cause: str) -> str:
-    if cause.startswith("random"):
+    if cause.startswith(("random", "rng")):
         return (
             "fn draws noise for each edge from a key that all edges share, so every chunk of edges "
             "would get the same noise. Pass jax.random.split(key, edges) in edge_data, and draw "
@@ -115,11 +115,7 @@ class _Walk:
             branches = (self.through(branch, given[1:]) for branch in p["branches"])
             return [_joined(name, given[0], *own) for own in zip(*branches, strict=True)]
         if name == "while":
-            first, carry = p["cond_nconsts"], given[p["cond_nconsts"] + p["body_nconsts"] :]
-            body, start = p["body_jaxpr"], p["body_nconsts"]
-            carry = self._until_stable(name, body, given[first:], start, len(carry))
-            (goes_on,) = self.through(p["cond_jaxpr"], given[:first] + carry)
-            return [_joined(name, state, _edge_marks(goes_on)) for state in carry]
+            return self._of_while(p, given)
         if name == "custom_linear_solve":
             lengths = p["const_lengths"]
             consts = given[lengths.matvec + lengths.vecmat :][: lengths.solve]
@@ -131,8 +127,26 @@ class _Walk:
             if isinstance(inner, Jaxpr | ClosedJaxpr) and name not in (*OPAQUE, "reduce"):
                 jaxpr = getattr(inner, "jaxpr", inner)
                 if (len(jaxpr.invars), len(jaxpr.outvars)) == (len(given), len(eqn.outvars)):
+                    own = map(self._maker, eqn.invars)
+                    self.makers.update(zip(jaxpr.invars, own, strict=True))
                     return self.through(inner, given)
         return None
+
+    def _of_while(self, p: dict[str, Any], given: list[_State]) -> list[_State]:
+        """A loop may run until all rows have converged, but not for a total that it is given."""
+        first, start = p["cond_nconsts"], p["body_nconsts"]
+
+        def run(given: list[_State]) -> tuple[list[_State], _State]:
+            count = len(given) - first - start
+            carry = self._until_stable("while", p["body_jaxpr"], given[first:], start, count)
+            return carry, self.through(p["cond_jaxpr"], given[:first] + carry)[0]
+
+        carry, goes_on = run(given)
+        if isinstance(goes_on, str):
+            _, own = run([frozenset() if isinstance(state, str) else state for state in given])
+            if not (isinstance(own, str) or _edge_marks(own)):
+                return [goes_on] * len(carry)
+        return [_joined("while", state, _edge_marks(goes_on)) for state in carry]
 
     def _of_scan(self, eqn: Any, given: list[_State]) -> list[_State]:
         """A scan may step through the edges, as `lax.map` does, if no result reads its carry."""
@@ -144,7 +158,10 @@ class _Walk:
         if any(mark.axis == -1 for state in inside for mark in _edge_marks(state)):
             inside[end - count : end] = ["scan"] * count
         carry = self._until_stable("scan", body, inside, end - count, count)
-        rows = self.through(body, [*inside[: end - count], *carry, *inside[end:]])[count:]
+        # The carry differs from step to step, as a counter does, and so may the rows made from it.
+        steps = frozenset([_Mark("scan", -1, eqn.params["length"])])
+        moving = [_joined("scan", state, steps) for state in carry]
+        rows = self.through(body, [*inside[: end - count], *moving, *inside[end:]])[count:]
         return [_shifted(s, 1, whole) for s, whole in zip(carry + rows, stacked, strict=True)]
 
     def _until_stable(
@@ -166,7 +183,7 @@ class _Walk:
         if not eqn.primitive.name.startswith(("gather", "scatter")):
             return {}
         indexed, (array, indices) = eqn.params["dimension_numbers"][2], eqn.invars[:2]
-        maker: Any = None if isinstance(indices, Literal) else self.makers.get(indices)
+        maker = self._maker(indices)
         columns = maker.invars if _name(maker) == "concatenate" else [indices]
         if len(columns) != len(indexed):
             return {}
@@ -182,8 +199,11 @@ class _Walk:
         given[1] = _joined(eqn.primitive.name, *others)
         return iotas
 
+    def _maker(self, var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else self.makers.get(var)
+
     def _is_iota(self, var: Any) -> bool:
-        maker: Any = var.val if isinstance(var, Literal) else self.makers.get(var)
+        maker = self._maker(var)
         if _name(maker) in _VIEWS:
             return self._is_iota(maker.invars[0])
         if _name(maker) == "select_n" and not isinstance(maker.invars[0], Literal):
@@ -215,7 +235,7 @@ def _of_result(eqn: Any, given: list[_State], like: Any, iotas: dict[int, int]) 
     name = eqn.primitive.name
     if causes := [state for state in given if isinstance(state, str)]:
         return causes[0]
-    marks = [_Mark(name, i, like.shape[i]) for i in reordered_axes(eqn, iotas)]
+    marks = [_Mark(name, i, like.shape[i]) for i in reordered_axes(eqn, like.shape, iotas)]
     if name == "concatenate" and not jax.export.is_symbolic_dim(like.size):
         axis = eqn.params["dimension"]
         stride = math.gcd(*(var.aval.shape[axis] for var in eqn.invars)) or 1

@@ -27,8 +27,8 @@ from jaxops._segment.dtypes import float_type, sum_type
 
 # By default a device's edges are one chunk if all the function's values take up to this many bytes.
 ONE_CHUNK = 2**27
-# On a CPU its widest array must also have at most this many values. Beyond that a loop, whose chunks
-# stay in the cache, is several times as fast.
+# On a CPU its widest array must also have at most this many values. Beyond that a loop, whose
+# chunks stay in the cache, is several times as fast.
 _CPU_WIDEST = 2**21
 
 _KINDS: tuple[Kind, ...] = ("source", "target", "edge")
@@ -86,10 +86,11 @@ def _block_length(edges: int, chunk_size: int | None, all_edges: bool) -> int:
 def _block_types(graph: Graph, kinds: Sequence[Kind], leaves: Results, block: int) -> list[Port]:
     """Those of the mask of real edges, and of each leaf's rows, in one block."""
     axes = varying(graph.sources.ids, graph.targets.ids)
+    # The rows will lie on the edges' mesh, even if their table is on none.
+    mesh = meshes.find_mesh("", [graph.sources.ids, graph.targets.ids, *leaves], None)
 
     def port(kind: Kind, array: Any, **changes: Any) -> Port:
         like, rank = jax.typeof(array), graph.targets.ids.ndim if kind == "edge" else 1
-        mesh = jax.sharding.get_abstract_mesh() if axes else like.sharding.mesh
         spec = jax.P(None, *like.sharding.spec.partitions[rank:])
         changes["sharding"] = like.sharding.update(mesh=mesh, spec=spec)
         changes["manual_axis_type"] = like.manual_axis_type.update(varying=axes | varying(like))

@@ -22,13 +22,27 @@ from jaxops._kernels import Results
 
 _WIDE = 1024  # the guess for a width that is symbolic
 _INITIALIZE = "pass initializing=True while the model is initialised"
+_STATEFUL = (
+    "fn changes the state of an NNX module, as Dropout and BatchNorm do, but it sees only some "
+    "edges at a time. For noise, pass jax.random.split(key, edges) in edge_data, and draw from "
+    "those keys with jax.vmap. For statistics, apply segment_normalize to the rows of gather_map."
+)
 
 
 def checked(op: str, fn: Callable[..., Any], tree: Any, length: int) -> Callable[..., Any]:
     """`fn` as a function of the leaves of its arguments, which checks that it returns rows."""
 
     def of_leaves(*rows: jax.Array) -> Any:
-        out = fn(*tree.unflatten(rows))
+        try:
+            out = fn(*tree.unflatten(rows))
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # Flax's, which jaxops cannot import
+                raise ValueError(f"{op}: {_STATEFUL}") from error
+            error.add_note(
+                f"{op} calls fn on {length} edges at a time, so an array with a row for each edge "
+                "goes in edge_data."
+            )
+            raise
         for path, leaf in jax.tree.leaves_with_path(out):
             if np.shape(leaf)[:1] != (length,):
                 raise ValueError(

@@ -22,7 +22,7 @@ def on_mesh(
     default_spec: Callable[[], PartitionSpec | Sequence[PartitionSpec]],
 ) -> _Result:
     """Calls `f`, leaving explicit mesh axes to XLA's partitioner."""
-    mesh = _find_mesh(op, operands, out_sharding)
+    mesh = find_mesh(op, operands, out_sharding)
     if mesh.explicit_axes:
         sharding = default_spec() if out_sharding is None else out_sharding
         with jax.sharding.use_abstract_mesh(mesh):
@@ -40,7 +40,7 @@ def on_mesh(
 
 def device_count(operands: Operands) -> int:
     """Over how many devices these arrays may be split, as far as their types show."""
-    mesh = _find_mesh("", operands, None)
+    mesh = find_mesh("", operands, None)
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
@@ -75,7 +75,7 @@ def partial_sums(
 ) -> jax.Array:
     """Calls the sum `f` on each device's rows, and leaves adding the results to the caller."""
     assert out_sharding is not None
-    mesh, spec = _find_mesh(op, operands, out_sharding), _spec(out_sharding)
+    mesh, spec = find_mesh(op, operands, out_sharding), _spec(out_sharding)
     pairs = list(zip(operands, row_axes, strict=True))
     placed = (partitions(a)[axis] for a, axis in pairs if axis is not None)
     found = (tuple(n for n in jax.tree.leaves(part) if n in spec.unreduced) for part in placed)
@@ -105,7 +105,7 @@ def _spec(sharding: NamedSharding | PartitionSpec) -> PartitionSpec:
     return sharding.spec if isinstance(sharding, NamedSharding) else sharding
 
 
-def _find_mesh(op: str, operands: Operands, out_sharding: Sharding) -> AbstractMesh:
+def find_mesh(op: str, operands: Operands, out_sharding: Sharding) -> AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh()]
     meshes += [jax.typeof(array).sharding.mesh for array in operands if array is not None]
     if isinstance(out_sharding, NamedSharding):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import jaxops
 
@@ -107,3 +107,9 @@ def test_dropout_from_one_key_is_refused():
 
     with pytest.raises(ValueError, match=r"same noise.*jax\.random\.split"):
         Layer().apply({}, *GRAPH, rngs={"dropout": KEY})
+
+
+def test_nnx_dropout_is_refused_with_the_way_to_pass_keys():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"NNX module.*jax\.random\.split"):
+        ours(lambda source, *_: dropout(source), *GRAPH)

@@ -99,6 +99,10 @@ APART = {
     "host": on_the_host,
     "experts": lambda x: jaxops.segment_matmul(x, weights(*[x.shape[1]] * 3), labels(x)),
     "segments of features": lambda x: jaxops.segment_cumsum(x.T, np.zeros(len(x.T), int), 1).T,
+    "gamma by own key": lambda x: x + jax.vmap(jax.random.gamma)(row_keys(x), 1 + x**2),
+    "numbers passed to a jit": lambda x: (
+        x + jax.jit(lambda x, n: x[n, labels(x)])(x, jnp.arange(len(x)))[:, None]
+    ),
     "noise for all": lambda x: x + jax.random.normal(KEY, (1, x.shape[1])),
     "noise by own key": lambda x: x + jax.vmap(jax.random.normal)(row_keys(x))[:, None],
 }
@@ -135,6 +139,18 @@ MIXING = {
     "counts the edges.*edge_data": lambda x: x + jnp.arange(len(x), dtype=x.dtype)[:, None],
     "closes over a row.*edge_data": lambda x: x * weights(*x.shape),
     "noise.*split.*edge_data": lambda x: jnp.where(jax.random.bernoulli(KEY, 0.5, x.shape), x, 0),
+    "all edges share": lambda x: jax.random.gamma(KEY, 1 + x**2),
+    "fn draws noise": lambda x: jax.random.poisson(KEY, 1 + x**2).astype(x.dtype),
+    "every chunk": lambda x: (
+        x + lax.rng_bit_generator(jnp.ones(4, np.uint32), x.shape)[1].astype(x.dtype)
+    ),
+    "through reduce_max": lambda x: lax.fori_loop(0, x.max().astype(int), lambda _, y: 2 * y, x),
+    "other edges, through scan": lambda x: (
+        x + lax.scan(lambda n, _: (n + 1, n), 0.0, length=len(x))[1][:, None]
+    ),
+    "through (stack|concatenate)": lambda x: (
+        x + jnp.stack([jnp.float32(i) for i in range(len(x))])[:, None]
+    ),
     "same noise": lambda x: x + jax.random.normal(KEY, (x.size,)).reshape(x.shape),
     "draws noise": lambda x: (
         x + jax.vmap(jax.random.normal)(jax.random.split(KEY, len(x)))[:, None]
@@ -173,6 +189,11 @@ def test_any_size_of_graph_is_refused(edges, plain):
         for message in ("reduce_max.*segment_softmax", "noise.*split.*edge_data"):
             with pytest.raises(ValueError, match=message):
                 traced([MIXING[message]], edges, 3)
+
+
+def test_an_array_for_all_edges_in_a_large_graph_is_sent_to_edge_data():
+    with pytest.raises(TypeError, match=r"1024 edges at a time.*edge_data"):
+        traced([lambda x: x * jnp.ones((8192, 3))], 8192, 3)
 
 
 def test_a_transposed_result_is_refused():

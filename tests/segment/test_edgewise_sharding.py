@@ -241,3 +241,17 @@ def test_a_function_that_needs_the_mesh_or_the_host(doubled, chunk_size):
     with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, (4, 2), ("d", "t"))):
         arrays = jax.device_put((np.ones((32, 2), np.float32), np.arange(32) % 4), P("d"))
         assert jax.jit(sums)(*arrays).tolist() == [[16, 16]] * 4
+
+
+@both_kinds
+@pytest.mark.parametrize("chunk_size", [3, None])
+def test_sharded_edges_read_a_table_that_is_on_no_mesh(kind, chunk_size):
+    def total(x, index):
+        options = {"source_data": x, "chunk_size": chunk_size}
+        return jaxops.gather_map_reduce(
+            lambda a, *_: jax.nn.relu(a), index, index, 5, **options
+        ).sum()
+
+    x, rows = np.float32([[1], [-1], [2], [3], [-2]]), jax.NamedSharding(make_mesh(kind), P("d"))
+    value, slopes = jax.jit(jax.value_and_grad(total))(x, jax.device_put(np.arange(40) % 5, rows))
+    assert (value, slopes.ravel().tolist()) == (48, [8, 0, 8, 8, 0])
