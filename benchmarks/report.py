@@ -20,6 +20,7 @@ Times are in milliseconds. The files in `benchmarks/results/` also have the slow
 SECTIONS = {
     "cpu": "CPU",
     "newest-jax": "CPU, newest JAX",
+    "edges-and-sequences": "Edge functions and packed sequences, on CPU",
     "devices": "Two CPU devices",
     "large-graphs": "Large graphs, on two CPU devices",
     "gpu": "GPU",

@@ -142,6 +142,7 @@ def test_policy_loss(page):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_policy_loss_on_a_mesh_sends_no_tokens(page, kind, quick_compiles):
     arrays = page.log_probs, page.token_rewards, page.ids, page.prompt_ids
     arrays = [np.pad(array, ((0, 0), (0, 1000))) for array in arrays]
@@ -212,6 +213,7 @@ def test_embedding_update_writes_no_row_for_a_token_beyond_the_table(page):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("spec", [jax.P(), jax.P("d")], ids=["replicated", "by rows"])
+@pytest.mark.slow
 def test_embedding_update_on_a_mesh_neither_sends_nor_copies_the_table(page, kind, spec):
     tokens = np.random.default_rng(0).integers(-1, 40, (8, 5), np.int32) * 2_500
     expected = np.ones((100_000, 4), np.float32)

@@ -64,7 +64,7 @@ def haiku(propagate):
     return hk.without_apply_rng(hk.transform(layer))
 
 
-@pytest.mark.parametrize("library", [linen, haiku])
+@pytest.mark.parametrize("library", [linen, pytest.param(haiku, marks=pytest.mark.slow)])
 def test_parameters_checkpoints_values_and_gradients_are_those_of_the_plain_layer(library):
     def step(model, parameters):
         def loss(parameters, x):

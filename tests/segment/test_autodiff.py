@@ -51,6 +51,7 @@ def test_forward_mode_of_the_value_and_of_the_gradient(name, implementation):
     catalogue.assert_results({name: derivatives(inputs)}, {name: desired})
 
 
+@pytest.mark.slow
 def test_jvp_of_every_op(implementation):
     names = [name for name in EVERY_OP if name not in INTEGER]
 

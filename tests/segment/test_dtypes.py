@@ -49,6 +49,7 @@ def test_float64_keeps_its_precision(implementation, x64):
     assert results["argmax"][0].dtype == jaxops.segment_count(inputs.ids).dtype == np.int32
 
 
+@pytest.mark.slow
 def test_x64_does_not_widen_float32(implementation, x64):
     program = catalogue.compiled(catalogue.EVERY_OP, implementation=implementation)
     for name, arrays in program.eval_shape(make_inputs()).items():

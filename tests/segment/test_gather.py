@@ -25,7 +25,7 @@ NODES, EDGES, SEGMENTS, HEADS, FEATURES = 7, 30, 5, 2, 3
     ids=["no weights", "per edge", "per head", "per feature", "scalar rows"],
 )
 @pytest.mark.parametrize("reduce", ["mean", "max"])
-def test_weights_of_each_shape(reduce, features, weight_shape, implementation):
+def test_weights_of_each_shape(reduce, features, weight_shape, implementation, quick_compiles):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((NODES, *features), np.float32)
     probe = rng.standard_normal((SEGMENTS, *features), np.float32)

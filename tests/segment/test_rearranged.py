@@ -136,7 +136,11 @@ def test_with_one_device_visible(marks, python):
 
 ONE_DEVICE = {
     "not slow": ["test_moves_that_keep_the_shape", "test_a_reversed_batch_pools_in_its_new_order"],
-    "slow": ["test_every_op_after_every_move"],
+    "slow": [
+        f"test_every_op_after_every_move[{kind}-{implementation}]"
+        for kind in ("packed", "square mask", "lengths")
+        for implementation in ("xla", "native")
+    ],
 }
 
 

@@ -121,6 +121,7 @@ def test_no_nan_arises_even_in_an_intermediate(implementation):
         catalogue.assert_results(results, catalogue.expected(names, operands))
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         shapes = catalogue.compiled(("max",)).eval_shape(make_inputs(rows=5))
