@@ -160,7 +160,9 @@ def test_a_reversed_batch_pools_in_its_new_order():
         assert jaxops.segment_sum(X[::-1], segments).tolist() == [200, 20, 2]
 
 
+@pytest.mark.parametrize("backend", ["xla", "native", "plain"], indirect=True)
 def test_a_transposed_batch_keeps_every_row(backend):
+    """On a GPU its rows count as out of order, and give NaN."""
     segments = jax.tree.map(jnp.transpose, Segments.from_mask(np.ones((3, 4), bool)))
     x = np.ones((4, 3), np.float32)
     assert jaxops.segment_cumsum(x, segments, **backend)[:, 0].tolist() == [1, 2, 3, 4]
