@@ -35,6 +35,8 @@ def scan_runs(join: Join, keyed: Keyed, ctx: Context, inclusive: bool = True) ->
         scanned = _by_doubling(by_key, keyed)
     elif ctx.platform == "cuda" and all(a.size == keys.size for a in jax.tree.leaves(keyed)):
         return _on_a_gpu(by_key, keyed, inclusive)
+    elif ctx.platform == "cuda":
+        scanned = _in_pairs(by_key, keyed, tuning.GPU_PAIRED_LEVELS)
     else:
         scanned = lax.associative_scan(by_key, keyed, axis=keys.ndim - 1)
     return scanned if inclusive else _shifted(scanned, 1)
@@ -99,6 +101,32 @@ def _on_a_gpu(by_key: Join, keyed: Keyed, inclusive: bool) -> Keyed:
         return _blocked(by_key, keyed, inclusive, block, before)
     earlier = (_shifted(keyed, places) for places in range(not inclusive, max(length, 2)))
     return functools.reduce(lambda later, rows: by_key(rows, later), earlier)
+
+
+def _in_pairs(by_key: Join, keyed: Keyed, levels: int) -> Keyed:
+    """For wide rows on a GPU: the first levels of `associative_scan`, which move most of the data.
+
+    The rest goes in blocks, since XLA takes up to a minute to fuse the 20 levels of a million rows.
+    """
+    axis, length = keyed[0].ndim - 1, keyed[0].shape[-1]
+    if levels == 0 or length < 4:
+        return lax.optimization_barrier(_on_a_gpu(by_key, lax.optimization_barrier(keyed), True))
+
+    def rows(keyed: Keyed, start: int, stop: int, step: int = 1) -> Keyed:
+        return jax.tree.map(lambda array: lax.slice_in_dim(array, start, stop, step, axis), keyed)
+
+    def spaced(array: jax.Array, start: int) -> jax.Array:
+        widths = [(0, 0, 0)] * array.ndim
+        widths[axis] = (start, length + 1 - start - 2 * array.shape[axis], 1)
+        return lax.pad(array, np.zeros((), array.dtype), widths)
+
+    def interleaved(first: jax.Array, even: jax.Array, odd: jax.Array) -> jax.Array:
+        return spaced(jnp.concatenate([first, even], axis), 0) + spaced(odd, 1)
+
+    pairs = by_key(rows(keyed, 0, length - 1, 2), rows(keyed, 1, length, 2))
+    odd = _in_pairs(by_key, pairs, levels - 1)
+    even = by_key(rows(odd, 0, (length - 1) // 2), rows(keyed, 2, length, 2))
+    return jax.tree.map(interleaved, rows(keyed, 0, 1), even, odd)
 
 
 def _by_doubling(by_key: Join, keyed: Keyed) -> Keyed:
