@@ -58,6 +58,7 @@ def test_every_op_gets_the_layers_keywords(flavour, name, monkeypatch):
     assert seen == dict.fromkeys(ops, ("xla", True))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("name", CASES)
 def test_out_sharding_on_an_explicit_mesh(flavour, name):

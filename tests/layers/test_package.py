@@ -45,6 +45,7 @@ def test_flavours_take_the_same_arguments(name):
         assert list(defaults(layer.__init__))[: len(order)] == order
 
 
+@pytest.mark.slow
 def test_without_flax_jaxops_imports_and_the_layers_say_what_to_install():
     program = (
         "import sys; sys.modules['flax'] = None; "
@@ -67,6 +68,7 @@ flax_layers.nnx
 """
 
 
+@pytest.mark.slow
 def test_a_broken_nnx_says_what_to_do_and_leaves_linen_working():
     result = subprocess.run([sys.executable, "-c", BROKEN_NNX], capture_output=True, text=True)
     assert result.stdout == "2\n"

@@ -53,6 +53,7 @@ def bag(flavour, mode, **settings):
     )
 
 
+@pytest.mark.slow
 @both
 @every_mode
 def test_values_and_gradients_with_no_scatter(flavour, mode, weighted):

@@ -85,6 +85,7 @@ def test_reductions_whose_sums_are_beyond_float16(flavour):
     assert_rounded_once(out, [1000], np.float16)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("mode", ["mean", "weighted_mean"])
 @pytest.mark.parametrize(

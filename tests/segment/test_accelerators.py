@@ -49,6 +49,7 @@ def test_a_sum_of_65536_rows_is_one_scatter(in_order, width, platform):
     assert operations(text) == ["scatter"]
 
 
+@pytest.mark.slow
 @both
 def test_no_sum_is_in_double_precision(platform):
     program = catalogue.compiled(("sum", "pool_sum", "softmax", "gather_sum", "decayed"))
@@ -74,6 +75,7 @@ def test_bags_are_a_gather_and_a_reduction(platform):
     assert operations(text, MOVING[:-1]) == ["gather"]
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("shape, per_row", [((4, 600), 5), ((2400,), 0)], ids=["packed", "lengths"])
 def test_running_sums_of_sorted_ids_need_no_index(shape, per_row, platform):

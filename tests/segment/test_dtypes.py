@@ -57,6 +57,7 @@ def test_x64_does_not_widen_float32(implementation, x64):
         assert [array.dtype for array in arrays] == [dtype] * len(arrays), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
 @pytest.mark.usefixtures("quick_compiles")
 def test_integer_pools_keep_their_dtype_and_truncate(dtype, implementation, x64):
@@ -73,6 +74,7 @@ def test_integer_pools_keep_their_dtype_and_truncate(dtype, implementation, x64)
         np.testing.assert_array_equal(out, np.trunc(desired).astype(dtype), reduce, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, rows, desired",
     [
@@ -98,6 +100,7 @@ def test_the_least_integer_is_not_an_empty_segment(implementation):
     assert jaxops.segment_argmax(x, ids, implementation=implementation).tolist() == [0, -1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 def test_integers_give_floats_only_where_jnp_does(implementation):
     floats = ("mean", "std", "logsumexp", "softmax", "gather_mean")

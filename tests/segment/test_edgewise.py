@@ -196,6 +196,7 @@ def test_an_eager_gradient_by_a_python_number_calls_fn_once(chunk_size):
     assert calls == [chunk_size or 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk_size", [2, None])
 def test_what_fn_closes_over_is_not_kept_alive(chunk_size):
     def total(w):
@@ -312,6 +313,7 @@ def test_chunks_are_added_into_their_table(features, dtype, native, x64):
     np.testing.assert_array_equal(sums, desired[:700], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)  # CUDA gives NaN
 def test_shuffled_segments_that_claim_to_be_sorted(implementation):
     ordered = jaxops.Segments.from_lengths([2000, 1000, 1000])
@@ -336,9 +338,10 @@ def test_a_hub_of_ten_million_edges(implementation):
 MAPPED = {"indices": (0, 0, {"x": None, "w": None, "r": 0}), "w": (None, None, {"w": 0})}
 
 
-@pytest.mark.parametrize("form", ["sum", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["sum", "map"])
 @pytest.mark.parametrize("mapped", MAPPED)
-@pytest.mark.parametrize("chunk_size", [CHUNK, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chunk_size", [CHUNK, None])
 def test_gradient_of_vmap(chunk_size, mapped, form):
     axes = (*MAPPED[mapped][:2], dict.fromkeys("xwr") | MAPPED[mapped][2])
 

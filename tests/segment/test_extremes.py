@@ -133,6 +133,7 @@ def test_an_integer_mean_of_many_large_rows_is_exact(dtype):
     assert out[0].tolist() == [int(Fraction(int(c.sum(dtype=np.int64)), len(x))) for c in x.T]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-35, 1e35])
 def test_the_gradient_of_normalize_at_extreme_scales(scale, implementation):
     x, ids, probe = np.float32([1, 2, 4]), np.zeros(3, np.int32), np.float32([1, -2, 3])

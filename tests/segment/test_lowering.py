@@ -75,6 +75,7 @@ def test_the_requested_implementation_runs_backward(name, implementation):
     assert bool(kernels(text)) == (implementation == "native")
 
 
+@pytest.mark.slow
 def test_xla_holds_no_native_kernel_in_any_op():
     assert not kernels(lower(catalogue.compiled(EVERY_OP, implementation="xla"), make_inputs()))
 

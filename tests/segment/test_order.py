@@ -94,6 +94,7 @@ def test_the_first_of_the_top_is_the_extreme(dtype, implementation):
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), *both())
 
 
+@pytest.mark.slow
 def test_each_method_is_that_of_jnp_quantile(backend):
     """These levels land on a row, or midway, only as float32 rounds them."""
     x, q = make_inputs(rows=22).x, np.float32([0, 0.05, 0.1, 0.25, 0.3, 0.7, 0.95, 1])

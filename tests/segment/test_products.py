@@ -103,7 +103,8 @@ GAPPED = np.where(np.arange(ROWS) % 7, np.sort(SHUFFLED), -1)
 ROUTINGS = [SHUFFLED, GAPPED, np.full(ROWS, 6), np.arange(ROWS) % SEGMENTS, np.full(ROWS, -1)]
 
 
-@pytest.mark.parametrize("in_order", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("in_order", [False, True])
 def test_matmul_on_accelerators_in_any_order_whatever_it_claims(
     in_order, accelerated, quick_compiles
 ):
@@ -281,6 +282,7 @@ def test_dot_holds_no_row_per_edge(implementation, quick_compiles):
     assert program.memory_analysis().temp_size_in_bytes < index.size * table[0].nbytes / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [np.float16([1, 3, 7, np.nan]), np.float32([1, 3, 7, 5]) + 1e7, np.int32([1, 3, 7, 5]) + 2**30],

@@ -126,10 +126,9 @@ def test_a_few_rows_convert_only_their_own_matrices():
     assert size < matrices.size / 3
 
 
-@pytest.mark.parametrize(
-    "dtype", [jnp.bfloat16, pytest.param(jnp.float8_e4m3fn, marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("mapped", [False, True])
 def test_a_few_rows_of_a_large_table_give_the_same_values(dtype, mapped, implementation):
     names = ("sum", "broadcast", "dot", "gather_sum", "gather_max")
     inputs = catalogue.make_inputs(rows=8, segments=40)

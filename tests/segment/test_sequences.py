@@ -199,6 +199,7 @@ def decayed_sum(request):
     return run
 
 
+@pytest.mark.slow
 def test_nothing_crosses_a_decay_of_zero(decayed_sum):
     x = np.float32([1, 2, 4, 8, np.inf, 1, np.nan, 3])
     decay = np.float32([0.5, 0, 0.5, 0, 0.5, 0, np.nan, 0.5])

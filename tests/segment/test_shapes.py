@@ -49,11 +49,12 @@ def test_count_takes_ids_of_several_dimensions(implementation):
     np.testing.assert_array_equal(out, np.int32([1, 0, 2]), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
     [
         {"rows": 0},
-        *(pytest.param({axis: 0}, marks=pytest.mark.slow) for axis in ("segments", "width")),
+        *({axis: 0} for axis in ("segments", "width")),
     ],
     ids=str,
 )

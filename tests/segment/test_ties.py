@@ -73,6 +73,7 @@ def test_every_mode_and_order(name, ties, implementation):
     np.testing.assert_allclose(curvature, along @ along, rtol=1e-6)
 
 
+@pytest.mark.slow
 @every_rule
 def test_whole_jacobians_and_hessians(ties, implementation):
     def op(x):

@@ -115,6 +115,7 @@ def test_parts_give_the_values_of_one_device(names, kind, platform, options, sho
     catalogue.assert_results(results, catalogue.expected(names, inputs, **ties))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [8, pytest.param(4, marks=slow)])
 @pytest.mark.parametrize("table", [0, None], ids=["own tables", "one table"])
 def test_a_sharded_batch_sends_only_the_gradient_of_a_shared_table(batch, table, short_chunks):
@@ -203,6 +204,7 @@ def both_programs(name, rows, segments, specs, platform="tpu", width=32):
     return program(catalogue.call), program(stock)
 
 
+@pytest.mark.slow
 def test_a_graph_sends_its_tables_once_and_holds_no_row_for_each_edge():
     ours, theirs = both_programs("gather_sum", 2**24, 2**15, SHARDED)
     assert " while(" in ours.as_text() and not collectives_in_loops(ours)

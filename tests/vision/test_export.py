@@ -32,6 +32,7 @@ def export(function, *shapes):
     return jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*arguments)
 
 
+@pytest.mark.slow
 @every_op
 def test_values_and_gradients_with_a_symbolic_batch(op):
     saved = export(op.call, "2*clips, 12, 2, 12").serialize(vjp_order=1)
@@ -43,6 +44,7 @@ def test_values_and_gradients_with_a_symbolic_batch(op):
         chex.assert_trees_all_equal((out, *pullback(cotangent)), expected)
 
 
+@pytest.mark.slow
 def test_a_process_without_jaxops_runs_the_saved_program(tmp_path):
     saved = export(lambda x: [op.call(x) for op in OPS.values()], "2*clips, 12, 2, 12")
     (tmp_path / "program").write_bytes(saved.serialize())
