@@ -1,6 +1,7 @@
 """`gather_dot`, `segment_matmul` and `segment_normalize`, beyond what the catalogue checks."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.sharding import AxisType
 
 import jaxops
 from benchmarks import compilers, costs
+from jaxops._backends.xla import matmul as xla_matmul
 from jaxops._backends.xla import tuning
 
 from . import reference
@@ -84,12 +86,14 @@ def accelerated(request, monkeypatch):
     monkeypatch.setattr(tuning, "ACCELERATOR_CHUNK", 8 * IN * OUT)  # for several steps
     if request.param == "loop":
         monkeypatch.setattr(tuning, "HELD_MATRICES", 0)
+    at_once = mock.Mock(wraps=xla_matmul._at_once)
+    monkeypatch.setattr(xla_matmul, "_at_once", at_once)
 
     def program(function, *operands):
         exported = jax.jit(compilers.exported_for(platform, jax.jit(function), *operands))
         text = jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
         assert ("ragged_dot" in text) == (platform == "tpu")
-        assert ("optimization_barrier" in text) == (request.param == "few products")
+        assert at_once.called == (request.param == "few products")
         return exported
 
     return program
