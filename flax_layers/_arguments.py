@@ -9,8 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from jaxops._arguments import as_array, as_choice, as_flag, as_int, concrete, read_array
-from jaxops._dispatch import Context, Sharding
-from jaxops._segment import segments
+from jaxops._dispatch import Context
+from jaxops._grouping import segments
+from jaxops._options import Sharding
 
 __all__ = [
     "Array",

@@ -22,8 +22,8 @@ from flax_layers._arguments import (
 from flax_layers._dtypes import common_dtype
 from flax_layers._rectangles import laid_out, reduce_rectangle
 from jaxops._arrays import where
-from jaxops._dispatch import in_plain_jax
-from jaxops._segment.meshes import of_axes
+from jaxops._options import in_plain_jax
+from jaxops._sharding.meshes import of_axes
 
 _OP = "EmbeddingBag"
 

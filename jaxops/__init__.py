@@ -1,8 +1,10 @@
 """Channel shuffle, temporal shift and segment ops for JAX."""
 
 from jaxops import _backends, _pickles  # noqa: F401 (the back ends register themselves)
-from jaxops._dispatch import available_implementations, plain_jax
+from jaxops._dispatch.registry import available_implementations
 from jaxops._edges.ops import gather_map, gather_map_reduce
+from jaxops._grouping.segments import Segments
+from jaxops._options import plain_jax
 from jaxops._partition.build import partition_graph
 from jaxops._partition.graph import GraphPartition
 from jaxops._segment.argmax import segment_argmax, segment_argmin
@@ -22,7 +24,6 @@ from jaxops._segment.pool import segment_pool
 from jaxops._segment.products import gather_dot, segment_matmul
 from jaxops._segment.quantile import segment_median, segment_quantile
 from jaxops._segment.rows import segment_broadcast, segment_cumsum
-from jaxops._segment.segments import Segments
 from jaxops._segment.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
 from jaxops._vision.pixel import pixel_shuffle, pixel_unshuffle
 from jaxops._vision.shift import temporal_shift

@@ -80,7 +80,7 @@ def _check(platform: str, rows: int) -> bool:
     x = rng.standard_normal((rows, _FEATURES), np.float32)
     ids = rng.integers(-1, segments + 1, rows, np.int32)
 
-    def gather(x: jax.Array, ids: jaxops.Segments, implementation: str) -> jax.Array:
+    def gather(x: jax.Array, ids: jaxops.Segments, implementation: Any) -> jax.Array:
         return jaxops.gather_reduce(
             x, ids.ids[::-1], ids, weights=x[:, 0], implementation=implementation
         )

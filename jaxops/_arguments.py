@@ -2,10 +2,15 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike as ArrayLike  # which, unlike JAX's, admits nested lists
+
+Implementation = Literal["xla", "native"]
+Overflow = Literal["error", "drop"]
+Ties = Literal["all", "split", "first"]
 
 _Choice = TypeVar("_Choice", bound=str)
 

@@ -119,14 +119,18 @@ def is_symbolic(*sizes: int) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
+def would_narrow(*trees: object) -> bool:
+    """Whether these hold a 64-bit type that JAX is now set to cut to 32 bits."""
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
+    return any(jax.dtypes.canonicalize_dtype(d, allow_extended_dtype=True) != d for d in dtypes)
+
+
 def keeping_64_bits(*trees: object) -> contextlib.AbstractContextManager[object]:
     """Enables 64-bit types if these hold one.
 
     Derivatives and lowerings are traced later than the call, when its `enable_x64` may have ended.
     """
-    dtypes = [leaf.dtype for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
-    narrowed = any(jax.dtypes.canonicalize_dtype(d, allow_extended_dtype=True) != d for d in dtypes)
-    return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
+    return jax.enable_x64(True) if would_narrow(trees) else contextlib.nullcontext()
 
 
 def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ _MOVED = {
     "jaxops._segment.order": ("segment_median", "segment_quantile"),
     "jaxops._segment.places": ("segment_from_dense", "segment_to_dense"),
     "jaxops._segment.positions": ("segment_argmax", "segment_argmin"),
+    "jaxops._segment.segments": ("Segments",),
     "jaxops._shift": ("temporal_shift",),
     "jaxops._shuffle": ("channel_shuffle", "channel_unshuffle"),
     "jaxops._stream": ("init_shift_cache", "temporal_shift_step"),

@@ -1,5 +1,3 @@
 """The ways to compute a kernel. Importing a back end registers what it can run."""
 
 from jaxops._backends import cpu, cuda, plain, xla
-
-__all__ = ["cpu", "cuda", "plain", "xla"]

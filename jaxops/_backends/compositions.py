@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import divide_by_count, expand, where
-from jaxops._dispatch import Context
-from jaxops._dispatch.registry import Backend, Rule
+from jaxops._dispatch import Backend, Context, Rule
 from jaxops._kernels import (
     Count,
     EdgeContraction,

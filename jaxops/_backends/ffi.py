@@ -21,7 +21,10 @@ def unsupported_reason(kernel: Kernel, ctx: Context) -> str | None:
             f"the kernels are for {ctx.platform} and this program is for {', '.join(ctx.platforms)}"
         )
     if ctx.devices > 1:
-        return f"jaxops cannot split a call over {ctx.devices} devices with this JAX's partitioner"
+        return (
+            f"jaxops cannot split a call over {ctx.devices} devices with this JAX's partitioner, "
+            "or for 64-bit types that only a `with` block enables"
+        )
     shapes = [r.shape for r in kernel.results()] + [a.shape for a in kernel.operands().values()]
     rows = max(math.prod(shape[: kernel.axis + 1]) for shape in shapes)
     # A contraction's segments are already in `rows`, and its batch may share one table.

@@ -28,7 +28,7 @@ def batch(
 
     if (position := _place_among_features(kernel, mapped)) is not None:
         moved = {name: jnp.moveaxis(arrays[name], dim, position) for name, dim in mapped.items()}
-        results = run(kernel.rearranged(**moved).batched(position, size))
+        results = run(kernel.replace_keeping_order(**moved).batched(position, size))
         return results, [position if r.ndim > position else None for r in results]
 
     # A table that an index reads is shared by the batch, and not copied for each entry.
@@ -36,7 +36,7 @@ def batch(
     tables |= {name: a for name, a in arrays.items() if kernel.rows_of(name) == "nodes"}
     sizes = {name: 1 if name in tables and name not in mapped else size for name in arrays}
     moved = {name: bdim_at_front(a, mapped.get(name), sizes[name]) for name, a in arrays.items()}
-    results = run(kernel.rearranged(**moved).batched(0, size))
+    results = run(kernel.replace_keeping_order(**moved).batched(0, size))
     return results, [0] * len(results)
 
 

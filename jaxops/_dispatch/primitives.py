@@ -6,7 +6,7 @@ primitive's operands are the kernel's pytree leaves, and its parameter `tree` is
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import jax
 from jax.extend.core import Primitive
@@ -15,16 +15,34 @@ from jax.tree_util import PyTreeDef
 
 from jaxops._arrays import keeping_64_bits
 from jaxops._autodiff import perturbed
-from jaxops._dispatch import partitioner, parts, registry, words
+from jaxops._dispatch import registry
 from jaxops._dispatch.batching import batch
-from jaxops._dispatch.splitting import Spec, named_axes, plan
 from jaxops._kernels import Check, Kernel, Results
+from jaxops._options import Options
+from jaxops._sharding import partitioner, parts
+from jaxops._sharding.splitting import Spec, named_axes, plan
 
-if TYPE_CHECKING:
-    from jaxops._dispatch.context import Context
+
+class Context(Options):
+    """A call's options, with the means to run its kernels."""
+
+    def run(self, kernel: Kernel) -> Results:
+        return bind(self, kernel)
+
+    def lowered(self, module: Any, platform: str | None) -> Self:
+        """Adds what the lowering's `mlir.ModuleContext` says about the program."""
+        # A CPU always adds in the same order, so the default needs no slower form for that.
+        is_free = platform == "cpu" and self.implementation is None
+        return self.replace(
+            platform=platform,
+            platforms=tuple(module.platforms),
+            devices=partitioner.device_count(module),
+            exported=module.lowering_parameters.for_export,
+            deterministic=self.deterministic and not is_free,
+        )
 
 
-def bind(ctx: "Context", kernel: Kernel) -> Results:
+def bind(ctx: Context, kernel: Kernel) -> Results:
     if reason := kernel.invalid_reason():
         raise ValueError(f"{ctx.op}: {type(kernel).__name__} cannot run: {reason}.")
     if ctx.plain:  # no primitive: JAX transforms the stock operations themselves
@@ -52,12 +70,12 @@ def _primitive(kind: type[Kernel]) -> Primitive:
 _jitted = jax.jit(bind, static_argnums=0)
 
 
-def _run_eagerly(*arrays: jax.Array, tree: PyTreeDef, context: "Context") -> Results:
+def _run_eagerly(*arrays: jax.Array, tree: PyTreeDef, context: Context) -> Results:
     with jax.disable_jit(False), keeping_64_bits([jax.typeof(array) for array in arrays]):
         return _jitted(context, tree.unflatten(arrays))
 
 
-def _result_types(ids: Any, *others: Any, tree: PyTreeDef, context: "Context") -> list[Any]:
+def _result_types(ids: Any, *others: Any, tree: PyTreeDef, context: Context) -> list[Any]:
     """Results vary over the same `shard_map` axes as the ids, as all operands do."""
     unsharded = ids.sharding.update(spec=jax.P())
     return [
@@ -67,7 +85,7 @@ def _result_types(ids: Any, *others: Any, tree: PyTreeDef, context: "Context") -
 
 
 def _jvp(
-    primals: Results, tangents: Sequence[Any], *, tree: PyTreeDef, context: "Context"
+    primals: Results, tangents: Sequence[Any], *, tree: PyTreeDef, context: Context
 ) -> tuple[Results, list[Any]]:
     kernel, run = tree.unflatten(primals), context.run
     moving = perturbed(dict(zip(kernel.operands(), tangents, strict=True)))
@@ -78,7 +96,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *arrays: Any, tree: PyTreeDef, context: "Context"
+    cotangents: Sequence[Any], *arrays: Any, tree: PyTreeDef, context: Context
 ) -> list[jax.Array | None]:
     unknown = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     result: list[jax.Array | None] = [None] * len(arrays)
@@ -94,18 +112,18 @@ def _transpose(
     return result
 
 
-def _batch(axis: Any, arrays: Results, dims: Any, *, tree: PyTreeDef, context: "Context") -> Any:
+def _batch(axis: Any, arrays: Results, dims: Any, *, tree: PyTreeDef, context: Context) -> Any:
     return batch(context.run, tree.unflatten(arrays), dims, axis.size)
 
 
 def _lower(
-    platform: str | None, lowering: Any, *values: Any, tree: PyTreeDef, context: "Context"
+    platform: str | None, lowering: Any, *values: Any, tree: PyTreeDef, context: Context
 ) -> Sequence[Any]:
     ctx = context.lowered(lowering.module_context, platform)
     # Inside `shard_map` a back end sees one device's block, so drop how the blocks vary.
     types = list(map(partitioner.bare, lowering.avals_in))
     kernel, is_offloaded = tree.unflatten(types), ctx.platform not in (None, *ctx.platforms)
-    splits = partitioner.can_split(lowering.module_context) and not is_offloaded
+    splits = partitioner.can_split(lowering) and not is_offloaded
     with keeping_64_bits(types, lowering.avals_out):
         if not splits or isinstance(kernel, Check):
             backend = registry.choose(kernel, ctx)
@@ -116,17 +134,17 @@ def _lower(
             registry.choose(kernel, ctx.replace(devices=1))
             identity = tree, ctx, registry.usable(ctx)
             planner = functools.partial(_plan, kernel, context)
-            return words.lower(lowering, values, named_axes(kernel), planner, identity)
+            return partitioner.lower(lowering, values, named_axes(kernel), planner, identity)
         compute: registry.Rule = backend.compute
         if ctx.devices > 1 and backend.name == "xla" and not ctx.in_parts:
             mesh = max((a.sharding.mesh for a in lowering.avals_in), key=lambda mesh: mesh.size)
-            compute = functools.partial(parts.compute, mesh=mesh)
+            compute = functools.partial(parts.compute, mesh=mesh, xla=compute, bind=bind)
         lower = mlir.lower_fun(lambda *arrays: compute(tree.unflatten(arrays), ctx))
         return lower(lowering.replace(avals_in=types), *values)
 
 
 def _plan(
-    kernel: Kernel, context: "Context", mesh: dict[str, int], specs: list[Spec]
+    kernel: Kernel, context: Context, mesh: dict[str, int], specs: list[Spec]
 ) -> tuple[Callable[..., Results], list[Spec]]:
     chosen, tree = plan(kernel, context.run, mesh, specs), jax.tree.structure(kernel)
     return lambda *own: chosen.run(jax.tree.unflatten(tree, own)), chosen.operands + chosen.results

@@ -2,20 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxops._kernels import Kernel, Results
+from jaxops._options import Options
 
-if TYPE_CHECKING:
-    from jaxops._dispatch.context import Context
-
-Rule = Callable[[Any, "Context"], Results]
+Rule = Callable[[Any, Any], Results]  # of a kernel call and its `Context`
 _Rule = TypeVar("_Rule", bound=Rule)
 
 
 class _Entry(NamedTuple):
     rule: Rule
-    unsupported_reason: Callable[[Any, "Context"], str | None]
+    unsupported_reason: Callable[[Any, Any], str | None]
     is_faster: Callable[[Any], bool]
 
 
@@ -39,7 +37,7 @@ class Backend:
     def register(
         self,
         *kinds: type[Kernel],
-        unsupported_reason: Callable[[Any, "Context"], str | None] = lambda kernel, ctx: None,
+        unsupported_reason: Callable[[Any, Any], str | None] = lambda kernel, ctx: None,
         is_faster: Callable[[Any], bool] = lambda kernel: True,
     ) -> Callable[[_Rule], _Rule]:
         """Decorates the `rule(kernel, ctx)` that computes these kinds of kernel.
@@ -58,11 +56,11 @@ class Backend:
     def has(self, kernel: Kernel) -> bool:
         return (type(kernel), self.name) in _REGISTRY
 
-    def compute(self, kernel: Kernel, ctx: "Context") -> Results:
+    def compute(self, kernel: Kernel, ctx: Options) -> Results:
         return _REGISTRY[type(kernel), self.name].rule(kernel, ctx)
 
 
-def choose(kernel: Kernel, ctx: "Context") -> Backend:
+def choose(kernel: Kernel, ctx: Options) -> Backend:
     """The platform's compiled back end if it takes the call and is wanted, and otherwise XLA."""
     backend = next((b for b in BACKENDS.values() if b.platform == (ctx.platform or "")), None)
     if backend is None:
@@ -83,7 +81,7 @@ def choose(kernel: Kernel, ctx: "Context") -> Backend:
     return BACKENDS["xla"]
 
 
-def usable(ctx: "Context") -> list[str]:
+def usable(ctx: Options) -> list[str]:
     """The compiled back ends that `choose` may pick in this process."""
     wanted = (b for b in BACKENDS.values() if b.platform == (ctx.platform or ""))
     return [b.name for b in wanted if b.is_default() and not b.unavailable_reason()]

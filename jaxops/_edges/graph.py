@@ -6,9 +6,9 @@ import jax
 
 from jaxops._arguments import as_array
 from jaxops._arrays import MAX_ROWS
+from jaxops._common.indices import as_size
+from jaxops._grouping.segments import Segments, as_segments, stored_grouping
 from jaxops._kernels import Grouping
-from jaxops._segment.indices import as_size
-from jaxops._segment.segments import Segments, as_segments, stored_grouping
 
 
 class Graph(NamedTuple):
@@ -81,4 +81,4 @@ def _as_index(op: str, name: str, index: Any, rows: int | None, num_segments: An
             f"{op}: {name[:-1]}_data has {rows} rows, but {name} have "
             f"num_segments={found.num_segments}. Pass one row per segment."
         )
-    return stored_grouping(found, False)[0].rearranged(ids=found.ids)
+    return stored_grouping(found, False)[0].replace_keeping_order(ids=found.ids)

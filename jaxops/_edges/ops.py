@@ -1,17 +1,18 @@
 """Any function of an edge, run over chunks of edges."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from jaxops._arguments import as_choice, as_flag, as_int
-from jaxops._dispatch import Context, Sharding
+from jaxops._arguments import Implementation, as_choice, as_flag, as_int
+from jaxops._calls.call import Ids
+from jaxops._dispatch import Context
 from jaxops._edges.graph import Graph, check_graph
 from jaxops._edges.running import map_edges
-from jaxops._segment import meshes
-from jaxops._segment.call import Ids
-from jaxops._segment.segments import Segments
+from jaxops._grouping.segments import Segments
+from jaxops._options import Sharding
+from jaxops._sharding import meshes
 
 
 def gather_map_reduce(
@@ -23,10 +24,10 @@ def gather_map_reduce(
     source_data: Any = None,
     target_data: Any = None,
     edge_data: Any = None,
-    reduce: str = "sum",
+    reduce: Literal["sum", "mean"] = "sum",
     chunk_size: int | None = None,
     initializing: bool = False,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> Any:
@@ -88,7 +89,7 @@ def gather_map(
     edge_data: Any = None,
     chunk_size: int | None = None,
     initializing: bool = False,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> Any:

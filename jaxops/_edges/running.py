@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec
 
 from jaxops._arrays import MAX_ROWS, divide_by_count, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_over, vary_together, varying
-from jaxops._dispatch import Context, keep_sharding
+from jaxops._common import steps
+from jaxops._common.dtypes import float_type, sum_type
+from jaxops._dispatch import Context
 from jaxops._edges import tracing
 from jaxops._edges.function import EdgeFunction, Kind, Port
 from jaxops._edges.graph import Graph
@@ -22,8 +24,8 @@ from jaxops._edges.loop import Loop
 from jaxops._edges.padding import guard
 from jaxops._edges.primitive import bind, inexact
 from jaxops._kernels import Grouping, Results
-from jaxops._segment import meshes, steps
-from jaxops._segment.dtypes import float_type, sum_type
+from jaxops._sharding import meshes
+from jaxops._sharding.gradient_sharding import keep_sharding
 
 # By default a device's edges are one chunk if all the function's values take up to this many bytes.
 ONE_CHUNK = 2**27
@@ -237,7 +239,7 @@ class _Call:
         return lax.collapse(lax.pad(shares, np.zeros((), rows.dtype), widths), 0, 2)
 
     def _targets(self, ids: jax.Array) -> Grouping:
-        return self.graph.targets.rearranged(ids=ids)
+        return self.graph.targets.replace_keeping_order(ids=ids)
 
     def _on_mesh(self, f: Callable[..., Any], operands: Any, out_sharding: Any, specs: Any) -> Any:
         arrays, tree = jax.tree.flatten((self.graph.sources.ids, self.graph.targets.ids, *operands))

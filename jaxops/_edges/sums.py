@@ -34,7 +34,7 @@ class Sums(NamedTuple):
         numbers = jnp.arange(index.size, dtype=np.int32)
         directory = scatter("max", directory, index, numbers)
         last = jnp.where(index < 0, -1, take(directory, index))
-        (sums,) = ctx.run(total(groups.rearranged(ids=last), rows, dtype=table.dtype))
+        (sums,) = ctx.run(total(groups.replace_keeping_order(ids=last), rows, dtype=table.dtype))
         index = jnp.where(last == numbers, index, -1 - numbers)
         table = scatter("sum", table, index, sums, unique_indices=True)
         cleared = scatter("min", directory, index, jnp.full_like(index, -1), unique_indices=True)

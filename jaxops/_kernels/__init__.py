@@ -15,7 +15,7 @@ from jaxops._kernels.contraction import (
 )
 from jaxops._kernels.count import Count
 from jaxops._kernels.cumsum import Cumsum
-from jaxops._kernels.extremum import Extremum, Ties, extreme
+from jaxops._kernels.extremum import Extremum, extreme
 from jaxops._kernels.kernel import Axes, Fill, Grouping, Kernel, Results, Run, Sortedness
 from jaxops._kernels.matmul import Matmul
 from jaxops._kernels.mean import Mean
@@ -26,44 +26,3 @@ from jaxops._kernels.product import Product
 from jaxops._kernels.softmax import Softmax, SoftmaxJacobian
 from jaxops._kernels.split import MeshAxes, Split
 from jaxops._kernels.variance import Variance, unit_for
-
-__all__ = [
-    "Argsort",
-    "Axes",
-    "Carry",
-    "Check",
-    "Count",
-    "Cumsum",
-    "EdgeContraction",
-    "Extremum",
-    "Fill",
-    "Grouping",
-    "Kernel",
-    "Matmul",
-    "Mean",
-    "MeshAxes",
-    "Multilinear",
-    "Product",
-    "Rank",
-    "Reduction",
-    "Results",
-    "Run",
-    "Select",
-    "Softmax",
-    "SoftmaxJacobian",
-    "SortKernel",
-    "Sortedness",
-    "Split",
-    "Ties",
-    "Top",
-    "Variance",
-    "broadcast",
-    "broadcast_each",
-    "compose",
-    "decayed",
-    "extreme",
-    "normalized",
-    "total",
-    "total_each",
-    "unit_for",
-]

@@ -15,15 +15,15 @@ from jaxops._kernels.kernel import (
     RowKernel,
     Run,
     Tangents,
+    kernel_dataclass,
     parameter,
-    signature,
 )
 from jaxops._kernels.split import Split
 
 Step = tuple[jax.Array, jax.Array]  # `(x, decay)`, for the map y -> x + decay * y
 
 
-@signature
+@kernel_dataclass
 class Carry(RowKernel):
     """c[i] = y[the previous row of its segment], where y = x + weights * c. A first row gives 0.
 
@@ -60,7 +60,7 @@ class Carry(RowKernel):
     def spans(self) -> set[str | None]:
         return {"edges"}
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """Adds what the devices before this one bring in, decayed by the rows before each row."""
 
         def is_first(reverse: bool) -> jax.Array:

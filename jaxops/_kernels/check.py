@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from jaxops._kernels.kernel import Kernel, parameter, signature
+from jaxops._kernels.kernel import Kernel, kernel_dataclass, parameter
 
 
-@signature
+@kernel_dataclass
 class Check(Kernel):
     """Raises if any of `ids`, which are counts here, exceeds `segments`. Otherwise it gives zeros.
 

@@ -16,8 +16,8 @@ from jaxops._kernels.kernel import (
     Results,
     Run,
     Tangents,
+    kernel_dataclass,
     parameter,
-    signature,
 )
 from jaxops._kernels.multilinear import Multilinear
 from jaxops._kernels.split import Split
@@ -25,7 +25,7 @@ from jaxops._kernels.split import Split
 Fusion = Literal["wanted", "either", "unwanted", "stacked"]
 
 
-@signature
+@kernel_dataclass
 class EdgeContraction(Multilinear):
     """A derivative of S, the sum over e of `mask[e] * weights[e] * x[sources[e]] * y[ids[e]]`.
 
@@ -125,9 +125,9 @@ class EdgeContraction(Multilinear):
         number = self.winner_edge - split.start("edges", edges)
         return own.replace(winner_edge=jnp.where(in_range(number, edges), number, -1))
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         if self.onto_table or self.output != "x" or self.dtype.kind == "c":
-            return super().across(split)
+            return super().combine_across_devices(split)
         # One device holds each row of a broadcast. Adding the bits keeps -0.0 and every NaN.
         (rows,) = split.run(self)
         if self.dtype == np.bool_:
@@ -137,7 +137,7 @@ class EdgeContraction(Multilinear):
         return [split.sum(rows).view(self.dtype)]
 
 
-@signature
+@kernel_dataclass
 class Reduction(Kernel):
     """A reduction of the terms `weights[e] * x[sources[e]]` of each segment.
 

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._kernels.contraction import EdgeContraction, total
-from jaxops._kernels.kernel import Kernel, parameter, signature
+from jaxops._kernels.kernel import Kernel, kernel_dataclass, parameter
 
 
-@signature
+@kernel_dataclass
 class Count(Kernel):
     """The number of edges in each segment, as int32, less those whose source is not a node."""
 
     SPLITS = ("edges", "segments")
-    SCATTERS = True
+    CAN_REDUCE_SCATTER = True
 
     sources: jax.Array | None = None
     nodes: int = parameter(default=0)

@@ -12,13 +12,13 @@ from jaxops._kernels.kernel import (
     RowKernel,
     Run,
     Tangents,
+    kernel_dataclass,
     parameter,
-    signature,
 )
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Cumsum(RowKernel):
     """The running sum of `x` within each segment, each row included. Padding gives 0.
 
@@ -41,7 +41,7 @@ class Cumsum(RowKernel):
     def spans(self) -> set[str | None]:
         return {"edges"}
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """Adds to each row its segment's sum over the devices that come before this one."""
         (sums,) = split.run(total(self, self.x))
         before = jnp.zeros_like(sums)

@@ -5,16 +5,15 @@ from typing import Literal
 import jax
 import numpy as np
 
+from jaxops._arguments import Ties
 from jaxops._arrays import MAX_ROWS, accumulator, expand, identity, materialize, where, wide_type
 from jaxops._kernels.contraction import EdgeContraction, Reduction
 from jaxops._kernels.count import Count
-from jaxops._kernels.kernel import Fill, Grouping, Results, Run, parameter, signature
+from jaxops._kernels.kernel import Fill, Grouping, Results, Run, kernel_dataclass, parameter
 from jaxops._kernels.split import Split
 
-Ties = Literal["all", "split", "first"]
 
-
-@signature
+@kernel_dataclass
 class Extremum(Reduction):
     """The largest or smallest term of each segment, feature by feature. NaN wins.
 
@@ -72,7 +71,7 @@ class Extremum(Reduction):
         (counts,) = run(Count.of(self.terms()))
         return where(expand(counts > 0, best.ndim), best, self.fill.to(best.dtype))
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """A device's winners count only where its extreme is that of all devices."""
         unfilled = Fill.of(identity(self.op, self.dtype), self.dtype)
         own, *winners = split.run(self.replace(fill=unfilled))
@@ -84,7 +83,7 @@ class Extremum(Reduction):
             numbers = winners[0] + split.start("edges", self.ids.shape[-1])
             first = split.extreme("min", where(has_won & (winners[0] >= 0), numbers, MAX_ROWS))
             winners = [where(first == MAX_ROWS, -1, first)]
-        return [self.filled(best, lambda count: count.across(split)), *winners]
+        return [self.filled(best, lambda count: count.combine_across_devices(split)), *winners]
 
 
 def extreme(op: Literal["max", "min"], groups: Grouping, x: jax.Array) -> Extremum:

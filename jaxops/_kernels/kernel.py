@@ -28,7 +28,7 @@ def parameter(*, default: object = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(parameter,))
-def signature(cls: type[_K]) -> type[_K]:
+def kernel_dataclass(cls: type[_K]) -> type[_K]:
     """Makes a class a frozen dataclass, and a pytree whose leaves are the operands."""
     frozen = dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
     return jax.tree_util.register_dataclass(frozen)
@@ -51,7 +51,7 @@ class Fill(NamedTuple):
         return self == Fill.of(value, self.dtype)
 
 
-@signature
+@kernel_dataclass
 class Grouping:
     """Ids, and what is known about them. A row whose id is outside `[0, segments)` is padding.
 
@@ -81,12 +81,12 @@ class Grouping:
         forgotten: dict[str, Any] = {"order": "unknown"} if "ids" in fields else {}
         return dataclasses.replace(self, **forgotten | fields)
 
-    def rearranged(self, **fields: Any) -> Self:
+    def replace_keeping_order(self, **fields: Any) -> Self:
         """`replace` for ids that keep their order: batched, reshaped, cut or with more padding."""
         return dataclasses.replace(self, **fields)
 
 
-@signature
+@kernel_dataclass
 class Kernel(Grouping, abc.ABC):
     """One call of a kernel: its operands, `None` where absent, and its static parameters.
 
@@ -98,8 +98,8 @@ class Kernel(Grouping, abc.ABC):
     CACHEABLE: ClassVar[bool] = True
     # Which of "edges", "nodes", "segments" and "features" devices may divide. A batch always is.
     SPLITS: ClassVar[tuple[str, ...]] = ()
-    # Whether `across` only sums, so that each device may be left with a slice of the sums.
-    SCATTERS: ClassVar[bool] = False
+    # Whether `combine_across_devices` only sums, so that a device may be left with a slice.
+    CAN_REDUCE_SCATTER: ClassVar[bool] = False
     # What the results have a row for.
     RESULT_ROWS: ClassVar[str | None] = "segments"
 
@@ -163,7 +163,7 @@ class Kernel(Grouping, abc.ABC):
         return self.SPLITS
 
     def spans(self) -> set[str | None]:
-        """The axes whose parts `across` must combine even though the results have them."""
+        """The axes along which devices must combine their parts, though the results have them."""
         return set()
 
     def on_device(self, split: Split, shape: tuple[int, ...]) -> Self:
@@ -178,14 +178,14 @@ class Kernel(Grouping, abc.ABC):
             given = self.operands()
             nodes = (given["x"].shape if "x" in given else shape)[self.axis]
             indices["sources"] = given["sources"] - split.start("nodes", nodes)
-        return self.rearranged(segments=segments, **indices)
+        return self.replace_keeping_order(segments=segments, **indices)
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """The whole call's results, where this device has only some of their terms."""
         return [split.sum(result) for result in split.run(self)]
 
 
-@signature
+@kernel_dataclass
 class RowKernel(Kernel):
     """A kernel that reads a row for each id, in a dtype that needs no widening."""
 

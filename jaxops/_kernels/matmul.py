@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import accumulator, is_symbolic, promoted, wide_type
-from jaxops._kernels.kernel import Axes, parameter, signature
+from jaxops._kernels.kernel import Axes, kernel_dataclass, parameter
 from jaxops._kernels.multilinear import Multilinear
 
 
-@signature
+@kernel_dataclass
 class Matmul(Multilinear):
     """A derivative of S, the sum over rows r of `x[r] @ matrices[ids[r]] @ y[r]`.
 

@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jaxops._arrays import divide_by_count, expand, where
 from jaxops._kernels.contraction import EdgeContraction, Reduction
 from jaxops._kernels.count import Count
-from jaxops._kernels.kernel import Results, Run, parameter, signature
+from jaxops._kernels.kernel import Results, Run, kernel_dataclass, parameter
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Mean(Reduction):
     """The sum of each segment over its number of edges. `with_count` adds that as a result.
 
     The count does not depend on the values, so d mean = d sum / count.
     """
 
-    SCATTERS = True
+    CAN_REDUCE_SCATTER = True
 
     with_count: bool = parameter(default=False)
 
@@ -46,5 +46,5 @@ class Mean(Reduction):
             out = where(expand(counts > 0, out.ndim), out, self.fill.to(out.dtype))
         return [out.astype(self.dtype), counts][: len(self.results())]
 
-    def across(self, split: Split) -> Results:
-        return self.in_steps(lambda step: step.across(split))
+    def combine_across_devices(self, split: Split) -> Results:
+        return self.in_steps(lambda step: step.combine_across_devices(split))

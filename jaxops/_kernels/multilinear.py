@@ -8,11 +8,19 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxops._kernels.kernel import Kernel, Linearised, Results, Run, Tangents, parameter, signature
+from jaxops._kernels.kernel import (
+    Kernel,
+    Linearised,
+    Results,
+    Run,
+    Tangents,
+    kernel_dataclass,
+    parameter,
+)
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Multilinear(Kernel):
     """dS/d`output`, where the number S(a, b, c) is linear in each of its `FACTORS`.
 
@@ -23,7 +31,7 @@ class Multilinear(Kernel):
 
     FACTORS: ClassVar[tuple[str, ...]]
     SPLITS = ("edges", "nodes", "segments", "features")
-    SCATTERS = True
+    CAN_REDUCE_SCATTER = True
 
     output: str = parameter()
     shape: tuple[int, ...] = parameter()  # of the result
@@ -61,5 +69,5 @@ class Multilinear(Kernel):
     def on_device(self, split: Split, shape: tuple[int, ...]) -> Self:
         return super().on_device(split, shape).replace(shape=shape)
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         return [split.sum(split.run(self.replace(dtype=self.wide))[0]).astype(self.dtype)]

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import sort_keys
-from jaxops._kernels.kernel import Axes, Kernel, Results, RowKernel, parameter, signature
+from jaxops._kernels.kernel import Axes, Kernel, Results, RowKernel, kernel_dataclass, parameter
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Argsort(Kernel):
     """The stable permutation that sorts the ids, and the sorted ids, with padding as `segments`."""
 
@@ -19,7 +19,7 @@ class Argsort(Kernel):
         return [jax.ShapeDtypeStruct(self.ids.shape, np.int32)] * 2
 
 
-@signature
+@kernel_dataclass
 class SortKernel(RowKernel):
     """A kernel that sorts each feature of each segment, and answers in int32.
 
@@ -36,7 +36,7 @@ class SortKernel(RowKernel):
         return super().invalid_reason()
 
 
-@signature
+@kernel_dataclass
 class Rank(SortKernel):
     """Each row's place in its segment, from 0. Padding gives -1."""
 
@@ -44,7 +44,7 @@ class Rank(SortKernel):
         return [jax.ShapeDtypeStruct(self.x.shape, np.int32)]
 
 
-@signature
+@kernel_dataclass
 class _Choice(SortKernel):
     """A kernel that answers with `count` rows of each segment and feature, along a last axis."""
 
@@ -58,7 +58,7 @@ class _Choice(SortKernel):
         return [jax.ShapeDtypeStruct((*self.table_shape(self.segments, self.x), count), np.int32)]
 
 
-@signature
+@kernel_dataclass
 class Top(_Choice):
     """The rows at each segment's first `count` places, and -1 where it ends."""
 
@@ -72,7 +72,7 @@ class Top(_Choice):
         is_few = self.count <= 32 or 64 * self.count * self.segments <= self.ids.shape[-1]
         return ("edges", "features") if is_few else self.SPLITS
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """The best rows of all are among each device's best."""
         (rows,) = split.run(self)
         x = self.x[..., None]
@@ -85,7 +85,7 @@ class Top(_Choice):
         return [jnp.where(best[0] > 0, -1, best[2])]
 
 
-@signature
+@kernel_dataclass
 class Select(_Choice):
     """`Top` for any places. One that its segment does not have gives -1."""
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxops._arrays import where
 from jaxops._kernels.contraction import broadcast, total
-from jaxops._kernels.kernel import Linearised, Results, RowKernel, Run, Tangents, signature
+from jaxops._kernels.kernel import Linearised, Results, RowKernel, Run, Tangents, kernel_dataclass
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Product(RowKernel):
     """The product of the rows of each segment. An empty one gives 1."""
 
@@ -25,7 +25,7 @@ class Product(RowKernel):
         moved = self._others(run) * tangents["x"]
         return run(self), run(total(self, moved))[0]
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         (product,) = split.run(self)
         for name in split.over:
             product = jax.lax.reduce_prod(split.stacked(product, name), (0,))
@@ -76,9 +76,9 @@ class Product(RowKernel):
         )
         all_zeros = per_row(products(where(zero, x, 1)))
         vanishing = where(zeros == 0, 1, where(zero, other_zeros, all_zeros))
-        wild = where(infinities > 0, jnp.inf, jnp.ones_like(x))
-        wild = where(nans > 0, per_row(sums(fixed)), wild)
-        others = per_row(product) / mantissa * vanishing * wild
+        nonfinite_factor = where(infinities > 0, jnp.inf, jnp.ones_like(x))
+        nonfinite_factor = where(nans > 0, per_row(sums(fixed)), nonfinite_factor)
+        others = per_row(product) / mantissa * vanishing * nonfinite_factor
         return _scaled(others, exponents + per_row(whole).astype(np.int32))
 
 

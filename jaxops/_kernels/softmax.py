@@ -8,11 +8,19 @@ import jax.numpy as jnp
 from jaxops._arrays import where
 from jaxops._kernels.contraction import broadcast, total
 from jaxops._kernels.extremum import extreme
-from jaxops._kernels.kernel import Kernel, Linearised, Results, RowKernel, Run, Tangents, signature
+from jaxops._kernels.kernel import (
+    Kernel,
+    Linearised,
+    Results,
+    RowKernel,
+    Run,
+    Tangents,
+    kernel_dataclass,
+)
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class _Normalising(RowKernel):
     """A kernel that scales or shifts each row by reductions of its segment."""
 
@@ -25,9 +33,13 @@ class _Normalising(RowKernel):
     def spans(self) -> set[str | None]:
         return {"edges"}
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         def run(step: Kernel) -> Results:
-            return step.across(split) if step.rows_of(None) == "segments" else split.run(step)
+            return (
+                step.combine_across_devices(split)
+                if step.rows_of(None) == "segments"
+                else split.run(step)
+            )
 
         return self.in_steps(run)
 
@@ -37,7 +49,7 @@ def _for_each_row(reduction: Kernel, run: Run) -> jax.Array:
     return run(broadcast(reduction, run(reduction)[0]))[0]
 
 
-@signature
+@kernel_dataclass
 class Softmax(_Normalising):
     """The softmax of `x` within each segment. Padding gives 0, as does a segment of only -inf."""
 
@@ -60,7 +72,7 @@ class Softmax(_Normalising):
         return results, run(slope)[0]
 
 
-@signature
+@kernel_dataclass
 class SoftmaxJacobian(_Normalising):
     """The Jacobian of the softmax that gave the shares s, times x: `s * (x - sum(s * x))`.
 

@@ -16,14 +16,14 @@ from jaxops._kernels.kernel import (
     Results,
     Run,
     Tangents,
+    kernel_dataclass,
     parameter,
-    signature,
 )
 from jaxops._kernels.mean import Mean
 from jaxops._kernels.split import Split
 
 
-@signature
+@kernel_dataclass
 class Variance(Kernel):
     """Each segment's squared deviations over its rows less `ddof`, or 0 if none are left.
 
@@ -76,7 +76,7 @@ class Variance(Kernel):
             tangent = _inner(run, self, 2 * deviations, dx, counts, self.ddof)
         return results[: len(self.results())], tangent
 
-    def across(self, split: Split) -> Results:
+    def combine_across_devices(self, split: Split) -> Results:
         """The variance is the mean of the devices' variances plus the variance of their means.
 
         Their means are taken relative to the largest `centre + std`, so equal rows still deviate

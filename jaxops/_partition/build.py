@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxops._arguments import as_int, concrete
 from jaxops._arrays import MAX_ROWS
+from jaxops._calls.call import Ids
+from jaxops._common.indices import as_indices, as_size
+from jaxops._grouping.segments import Segments
 from jaxops._partition.exchange import Plan, halo_size, plan_exchange
 from jaxops._partition.graph import GraphPartition
-from jaxops._segment.call import Ids
-from jaxops._segment.indices import as_indices, as_size
-from jaxops._segment.segments import Segments
 
 _OP = "partition_graph"
 

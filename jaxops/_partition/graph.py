@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arguments import check_fits
-from jaxops._dispatch import Context, Sharding
+from jaxops._dispatch import Context
+from jaxops._grouping.segments import Segments
+from jaxops._options import Sharding
 from jaxops._partition import rows
 from jaxops._partition.exchange import Axes, Plan, exchange, halo_size
 from jaxops._segment.rows import look_up
-from jaxops._segment.segments import Segments
 
 Array = jax.Array | np.ndarray
 _STATIC = {"static": True}

@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxops._arguments import check_fits, concrete, read_array
 from jaxops._arrays import expand, where
 from jaxops._dispatch import Context
-from jaxops._segment import meshes
+from jaxops._grouping.segments import Segments, as_segments
 from jaxops._segment.rows import look_up
-from jaxops._segment.segments import Segments, as_segments
+from jaxops._sharding import meshes
 
 
 def map_rows(op: str, f: Callable[[Any], Any], tree: Any, rows: tuple[int, ...], fix: str) -> Any:

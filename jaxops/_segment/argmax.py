@@ -3,11 +3,12 @@
 from typing import Literal
 
 import jax
-from jax.typing import ArrayLike
 
-from jaxops._dispatch import Context, Sharding
+from jaxops._arguments import ArrayLike, Implementation
+from jaxops._calls.call import Ids, check_call, check_real
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, extreme
-from jaxops._segment.call import Ids, check_call, check_real
+from jaxops._options import Sharding
 
 
 def segment_argmax(
@@ -17,7 +18,7 @@ def segment_argmax(
     indices_are_sorted: bool = False,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -44,7 +45,7 @@ def segment_argmin(
     indices_are_sorted: bool = False,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -1,24 +1,22 @@
 """Replacements for the four functions of `jax.ops`."""
 
 import functools
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import GatherScatterMode
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_choice, as_int
-from jaxops._arrays import MAX_ROWS, is_symbolic, where
-from jaxops._dispatch import Context, Sharding
+from jaxops._arguments import ArrayLike, Implementation, Ties, as_choice, as_int
+from jaxops._calls.call import Call, Ids, check_call
+from jaxops._common.dtypes import sum_type, widen
+from jaxops._common.indices import as_hint
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Product
-from jaxops._segment import steps
-from jaxops._segment.call import Call, Ids, check_call
-from jaxops._segment.dtypes import sum_type, widen
-from jaxops._segment.indices import as_hint
+from jaxops._options import Sharding
 from jaxops._segment.reduction import run_reduction
 
-Mode = GatherScatterMode | str | None
+Mode = GatherScatterMode | Literal["clip", "drop", "fill", "promise_in_bounds"] | None
 _check = functools.partial(check_call, rows="broadcast")
 
 
@@ -33,7 +31,7 @@ def segment_sum(
     out_sharding: Sharding = None,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
 ) -> jax.Array:
     """Sums the rows of each segment. An empty segment gives 0.
@@ -47,8 +45,7 @@ def segment_sum(
         num_segments: static. By default the largest id plus 1, which traced ids cannot give.
         indices_are_sorted: a hint that speeds up a GPU. A false one does no harm.
         unique_indices: accepted and not needed.
-        bucket_size: sums floats in buckets of this many rows first, as `jax.ops` does, which takes
-            a result's worth of memory for each bucket. Sums over sorted ids do not need it.
+        bucket_size: accepted and not needed: long sums are accurate without it.
         mode: `"clip"` moves padding into the first or last segment.
         out_sharding: the result's sharding on a mesh. By default segments are replicated. A sum
             may be `unreduced`, and then each device holds the sum of its own rows.
@@ -66,8 +63,6 @@ def segment_sum(
     ctx = Context.checked("segment_sum", implementation, deterministic, out_sharding)
     call = _check(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
     call = _apply_mode(call, unique_indices, bucket_size, mode)
-    if bucket_size is not None and jnp.issubdtype(call.dtype, jnp.inexact):
-        return call.apply(_bucketed_sum, is_sum=True, bucket_size=int(bucket_size))
     return run_reduction(call, "sum", sum_type(call.dtype), 0)
 
 
@@ -82,7 +77,7 @@ def segment_prod(
     out_sharding: Sharding = None,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
 ) -> jax.Array:
     """Multiplies the rows of each segment. An empty segment gives 1.
@@ -110,9 +105,9 @@ def segment_max(
     out_sharding: Sharding = None,
     *,
     fill_value: ArrayLike | None = None,
-    ties: str = "split",
+    ties: Ties = "split",
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
 ) -> jax.Array:
     """Takes the largest row of each segment, feature by feature. NaN wins.
@@ -145,9 +140,9 @@ def segment_min(
     out_sharding: Sharding = None,
     *,
     fill_value: ArrayLike | None = None,
-    ties: str = "split",
+    ties: Ties = "split",
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
 ) -> jax.Array:
     """Takes the smallest row of each segment, as `segment_max` takes the largest.
@@ -162,7 +157,7 @@ def segment_min(
     return run_reduction(call, "min", call.dtype, fill_value, ties)
 
 
-def _apply_mode(call: Call, unique_indices: bool, bucket_size: int | None, mode: Mode) -> Call:
+def _apply_mode(call: Call, unique_indices: bool, bucket_size: int | None, mode: object) -> Call:
     """Checks the arguments that come from `jax.ops`, and clips the ids if `mode` says so."""
     op, size = call.ctx.op, call.groups.segments
     as_hint(op, "unique_indices", unique_indices)
@@ -176,20 +171,6 @@ def _apply_mode(call: Call, unique_indices: bool, bucket_size: int | None, mode:
     call = call.by_ids()
     ids = jnp.clip(call.groups.ids, 0, jnp.int32(size) - 1)
     return call._replace(groups=call.groups.replace(ids=ids))
-
-
-def _bucketed_sum(ctx: Context, x: jax.Array, groups: Grouping, *, bucket_size: int) -> jax.Array:
-    ids, buckets = groups.ids, -(-groups.ids.size // bucket_size)
-    size = buckets * groups.segments
-    if not is_symbolic(size) and size > MAX_ROWS:
-        raise ValueError(
-            f"segment_sum: bucket_size={bucket_size} makes {buckets} buckets of {groups.segments} "
-            "segments, more than 2^31 - 1 partial sums. Pass a larger bucket_size, or None."
-        )
-    bucket = jnp.arange(ids.size, dtype=np.int32) // min(bucket_size, MAX_ROWS)
-    apart = where(groups.real(), bucket * jnp.int32(groups.segments) + ids, -1)
-    sums = steps.total(ctx, widen(x), Grouping(ids=apart, segments=size))
-    return sums.reshape(buckets, groups.segments, *x.shape[1:]).sum(0).astype(x.dtype)
 
 
 def _product(ctx: Context, x: jax.Array, groups: Grouping) -> jax.Array:

@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import concrete
+from jaxops._arguments import ArrayLike, Implementation, Overflow, concrete
 from jaxops._arrays import in_range, is_symbolic, spoil, where
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Call, Ids, check_call, check_table
+from jaxops._common import steps
+from jaxops._common.indices import as_slots, may_overflow
+from jaxops._dispatch import Context
+from jaxops._grouping import batches
 from jaxops._kernels import Check, Grouping
-from jaxops._segment import batches, meshes, steps
-from jaxops._segment.call import Call, Ids, check_call, check_table
-from jaxops._segment.indices import as_slots, may_overflow
+from jaxops._options import Sharding
 from jaxops._segment.places import as_fill, end_rows
+from jaxops._sharding import meshes
 
 
 def segment_to_dense(
@@ -24,10 +26,10 @@ def segment_to_dense(
     indices_are_sorted: bool = False,
     *,
     max_length: int | None = None,
-    overflow: str = "error",
+    overflow: Overflow = "error",
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -71,9 +73,9 @@ def segment_from_dense(
     dense: ArrayLike,
     segment_ids: Ids,
     *,
-    overflow: str = "error",
+    overflow: Overflow = "error",
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

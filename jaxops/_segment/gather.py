@@ -4,15 +4,15 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice
-from jaxops._dispatch import Context, Sharding
-from jaxops._segment.call import Ids, check_call, table_size
-from jaxops._segment.dtypes import float_type, product_type, sum_type
-from jaxops._segment.indices import as_indices, as_size, to_int32
+from jaxops._arguments import ArrayLike, Implementation, Ties, as_array, as_choice
+from jaxops._calls.call import Ids, check_call, table_size
+from jaxops._common.dtypes import float_type, product_type, sum_type
+from jaxops._common.indices import as_indices, as_size, to_int32
+from jaxops._dispatch import Context
+from jaxops._grouping.segments import Segments
+from jaxops._options import Sharding
 from jaxops._segment.reduction import Kind, run_reduction
-from jaxops._segment.segments import Segments
 
 _OP = "gather_reduce"
 
@@ -23,12 +23,12 @@ def gather_reduce(
     segment_ids: Ids,
     num_segments: int | None = None,
     *,
-    reduce: str = "sum",
+    reduce: Kind = "sum",
     weights: ArrayLike | None = None,
     fill_value: ArrayLike = 0,
-    ties: str = "split",
+    ties: Ties = "split",
     indices_are_sorted: bool = False,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -5,15 +5,15 @@ import operator
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_int, concrete
+from jaxops._arguments import ArrayLike, Implementation, as_array, as_int, concrete
 from jaxops._arrays import MAX_ROWS, materialize
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Ids, check_call, check_ids
+from jaxops._common import steps
+from jaxops._common.dtypes import float_type, widen
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Variance, normalized
-from jaxops._segment import steps
-from jaxops._segment.call import Ids, check_call, check_ids
-from jaxops._segment.dtypes import float_type, widen
+from jaxops._options import Sharding
 from jaxops._segment.reduction import run_reduction
 
 
@@ -21,7 +21,7 @@ def segment_count(
     segment_ids: Ids,
     num_segments: int | None = None,
     *,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -43,7 +43,7 @@ def segment_mean(
     *,
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -68,7 +68,7 @@ def segment_var(
     *,
     ddof: int = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -93,7 +93,7 @@ def segment_std(
     *,
     ddof: int = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -117,7 +117,7 @@ def segment_normalize(
     eps: ArrayLike = 1e-5,
     ddof: int = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -2,16 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_flag
+from jaxops._arguments import ArrayLike, Implementation, as_flag
 from jaxops._arrays import identity, is_symbolic, where
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Ids, check_call, check_real
+from jaxops._common import steps
+from jaxops._common.dtypes import widen
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Rank, Top
-from jaxops._segment import steps
+from jaxops._options import Sharding
 from jaxops._segment.argmax import first_winner
-from jaxops._segment.call import Ids, check_call, check_real
-from jaxops._segment.dtypes import widen
 from jaxops._segment.reduction import fill_operand
 
 
@@ -25,7 +25,7 @@ def segment_top_k(
     largest: bool = True,
     fill_value: ArrayLike | None = None,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -71,7 +71,7 @@ def segment_rank(
     *,
     descending: bool = False,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

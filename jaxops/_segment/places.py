@@ -5,13 +5,14 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
+from jaxops._arguments import ArrayLike, Implementation
 from jaxops._arrays import MAX_ROWS, expand, in_range, where
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Call, Ids, check_call, check_ids
+from jaxops._common import steps
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, extreme
-from jaxops._segment import steps
-from jaxops._segment.call import Call, Ids, check_call, check_ids
+from jaxops._options import Sharding
 from jaxops._segment.reduction import fill_operand
 
 
@@ -19,7 +20,7 @@ def segment_positions(
     segment_ids: Ids,
     num_segments: int | None = None,
     *,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -43,7 +44,7 @@ def segment_first(
     *,
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -68,7 +69,7 @@ def segment_last(
     *,
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -1,32 +1,33 @@
 """PaddlePaddle's segment pooling."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_choice
-from jaxops._dispatch import Context, Sharding
-from jaxops._segment.call import Ids, check_call, check_real
-from jaxops._segment.indices import as_indices, check_sorted
+from jaxops._arguments import ArrayLike, Implementation, Ties, as_choice
+from jaxops._calls.call import Ids, check_call, check_real
+from jaxops._common.indices import as_indices, check_sorted
+from jaxops._dispatch import Context
+from jaxops._grouping.segments import Segments
+from jaxops._options import Sharding
 from jaxops._segment.reduction import Kind, run_reduction
-from jaxops._segment.segments import Segments
 
+PoolType = Literal["SUM", "MEAN", "MAX", "MIN", "sum", "mean", "max", "min"]
 _KINDS: dict[str, Kind] = {"SUM": "sum", "MEAN": "mean", "MAX": "max", "MIN": "min"}
 
 
 def segment_pool(
     x: ArrayLike,
     segment_ids: Ids,
-    pooltype: str = "SUM",
+    pooltype: PoolType = "SUM",
     num_segments: int | None = None,
     *,
     fill_value: ArrayLike = 0,
-    ties: str = "all",
+    ties: Ties = "all",
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

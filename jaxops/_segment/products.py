@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jaxops._arguments import as_array, read_array
+from jaxops._arguments import ArrayLike, Implementation, as_array, read_array
 from jaxops._arrays import keeping_64_bits
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Call, Ids, as_axis, check_call, check_table, table_size
+from jaxops._calls.layout import PerRow, Table
+from jaxops._common.dtypes import as_factor, product_type, sum_type
+from jaxops._common.indices import as_indices, as_size, to_int32
+from jaxops._dispatch import Context
+from jaxops._grouping.segments import Segments, as_segments
 from jaxops._kernels import EdgeContraction, Grouping, Matmul
-from jaxops._segment.call import Call, Ids, as_axis, check_call, check_table, table_size
-from jaxops._segment.dtypes import as_factor, product_type, sum_type
-from jaxops._segment.indices import as_indices, as_size, to_int32
-from jaxops._segment.layout import PerRow, Table
-from jaxops._segment.segments import Segments, as_segments
+from jaxops._options import Sharding
 
 
 def gather_dot(
@@ -25,7 +26,7 @@ def gather_dot(
     y: ArrayLike,
     targets: Ids,
     *,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -93,7 +94,7 @@ def segment_matmul(
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -247,7 +248,7 @@ def _matmul(
     common, (*rows, _), outer = product_type(x, matrices), x.shape, matrices.shape[-1]
     ids = jax.lax.collapse(jax.lax.broadcast_in_dim(groups.ids, rows, (0,)), 0)
     kernel = Matmul.on(
-        groups.rearranged(ids=ids),
+        groups.replace_keeping_order(ids=ids),
         output="y",
         shape=(math.prod(rows), outer),
         dtype=dtype,

@@ -6,19 +6,19 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice, concrete
+from jaxops._arguments import ArrayLike, Implementation, as_array, as_choice, concrete
 from jaxops._arrays import accumulator, exact_divmod, expand, identity, where
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Call, Ids, check_call, check_real
+from jaxops._calls.layout import Shapes
+from jaxops._common import steps
+from jaxops._common.dtypes import float_type, widen
+from jaxops._common.reports import report
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Select
-from jaxops._segment import steps
-from jaxops._segment.call import Call, Ids, check_call, check_real
-from jaxops._segment.dtypes import float_type, widen
-from jaxops._segment.layout import Shapes
+from jaxops._options import Sharding
 from jaxops._segment.order import sortable
 from jaxops._segment.reduction import fill_operand
-from jaxops._segment.reports import report
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
@@ -30,10 +30,10 @@ def segment_quantile(
     indices_are_sorted: bool = False,
     *,
     q: ArrayLike,
-    method: str = "linear",
+    method: Method = "linear",
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -71,7 +71,7 @@ def segment_median(
     *,
     fill_value: ArrayLike = 0,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

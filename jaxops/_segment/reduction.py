@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_choice, concrete, read_array
+from jaxops._arguments import Ties, as_choice, concrete, read_array
 from jaxops._arrays import exact_divmod, expand, identity, is_symbolic, where, wide_type
+from jaxops._calls.call import Call
+from jaxops._calls.layout import PerRow
+from jaxops._common import steps, vjp
+from jaxops._common.dtypes import as_factor, float_type, widen
 from jaxops._dispatch import Context
 from jaxops._kernels import (
     Count,
@@ -16,15 +20,10 @@ from jaxops._kernels import (
     Fill,
     Grouping,
     Mean,
-    Ties,
     total,
     unit_for,
 )
-from jaxops._segment import steps, vjp
-from jaxops._segment.call import Call
-from jaxops._segment.dtypes import as_factor, float_type, widen
 from jaxops._segment.gathered_variance import gathered_variance
-from jaxops._segment.layout import PerRow
 
 Kind = Literal["sum", "mean", "weighted_mean", "max", "min", "var", "std"]
 

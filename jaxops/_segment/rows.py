@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_flag
+from jaxops._arguments import ArrayLike, Implementation, as_array, as_flag
 from jaxops._arrays import expand, spoil, where, wide_type
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Ids, check_call, check_table
+from jaxops._calls.layout import PerRow
+from jaxops._common import steps
+from jaxops._common.dtypes import product_type, sum_type, widen
+from jaxops._dispatch import Context
 from jaxops._kernels import Carry, Cumsum, Grouping, decayed
-from jaxops._segment import steps
-from jaxops._segment.call import Ids, check_call, check_table
-from jaxops._segment.dtypes import product_type, sum_type, widen
-from jaxops._segment.layout import PerRow
+from jaxops._options import Sharding
 
 
 def segment_broadcast(
@@ -22,7 +22,7 @@ def segment_broadcast(
     segment_ids: Ids,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -53,7 +53,7 @@ def segment_cumsum(
     reverse: bool = False,
     decay: ArrayLike | None = None,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
+from jaxops._arguments import ArrayLike, Implementation
 from jaxops._arrays import where
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.call import Ids, check_call, check_real
+from jaxops._common import steps
+from jaxops._common.dtypes import float_type, widen
+from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Softmax, broadcast
-from jaxops._segment import steps
-from jaxops._segment.call import Ids, check_call, check_real
-from jaxops._segment.dtypes import float_type, widen
+from jaxops._options import Sharding
 
 
 def segment_softmax(
@@ -21,7 +22,7 @@ def segment_softmax(
     indices_are_sorted: bool = False,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -47,7 +48,7 @@ def segment_log_softmax(
     indices_are_sorted: bool = False,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:
@@ -70,7 +71,7 @@ def segment_logsumexp(
     indices_are_sorted: bool = False,
     *,
     axis: int = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     deterministic: bool = False,
     out_sharding: Sharding = None,
 ) -> jax.Array:

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxops._arguments import as_int
 from jaxops._arrays import where
-from jaxops._segment.indices import as_indices
-from jaxops._segment.segments import Segments
+from jaxops._common.indices import as_indices
+from jaxops._grouping.segments import Segments
 from jaxops._vision.layout import Layout
 
 

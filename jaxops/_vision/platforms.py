@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import in_plain_jax
+from jaxops._options import in_plain_jax
 
 
 class Platform(enum.Enum):

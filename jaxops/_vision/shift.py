@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._arguments import as_array
 from jaxops._arrays import is_symbolic
-from jaxops._segment.segments import Segments
+from jaxops._grouping.segments import Segments
 from jaxops._vision.clips import read_clips
 from jaxops._vision.folds import fold_edges, read_folds
 from jaxops._vision.layout import read_layout

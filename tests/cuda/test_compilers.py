@@ -19,6 +19,7 @@ import jaxops
 from jaxops._backends.cuda import CUDA, grids, library, nvrtc, toolchain, trial
 from jaxops._backends.cuda.errors import Unusable
 from jaxops._dispatch import Context
+from jaxops._grouping.segments import _proved
 from jaxops._kernels import (
     Count,
     Extremum,
@@ -30,7 +31,6 @@ from jaxops._kernels import (
     Variance,
     total,
 )
-from jaxops._segment.segments import _proved
 from tests.compilers import compiling
 
 pytestmark = pytest.mark.compilers

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._calls.call import check_call
+from jaxops._common import steps
 from jaxops._dispatch import Context
 from jaxops._kernels import total
-from jaxops._segment import steps
-from jaxops._segment.call import check_call
 from tests.segment import catalogue
 from tests.segment.catalogue import make_inputs
 

@@ -48,8 +48,3 @@ def test_an_array_marked_as_reduced_on_an_explicit_mesh():
 def test_segments_made_by_hand_are_checked():
     with pytest.raises(ValueError, match="num_segments=-1"):
         jaxops.segment_sum([1.0], jaxops.Segments(jnp.zeros(1, int), -1))
-
-
-def test_too_many_buckets():
-    with pytest.raises(ValueError, match="larger bucket_size"):
-        jaxops.segment_sum(np.ones(4096, np.float32), np.zeros(4096, int), 2**20, bucket_size=1)

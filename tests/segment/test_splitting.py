@@ -16,8 +16,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxops
 from benchmarks.traffic import bytes_sent, collectives
-from jaxops._dispatch import partitioner
-from jaxops._dispatch.annotations import without_annotations
+from jaxops._sharding import partitioner
+from jaxops._sharding.annotations import without_annotations
 
 from . import catalogue, reference
 from .catalogue import BASIC, DISTINCT, EVERY_OP, Inputs, make_inputs, stack
@@ -284,7 +284,8 @@ def test_a_remote_compiler_is_not(runtime):
         axis_context=mlir.ShardingContext(4),
         lowering_parameters=mlir.LoweringParameters(),
     )
-    assert partitioner.can_split(module) == (runtime != "proxy/pathways")
+    lowering = types.SimpleNamespace(module_context=module, avals_in=[], avals_out=[])
+    assert partitioner.can_split(lowering) == (runtime != "proxy/pathways")
 
 
 def test_an_executable_for_several_devices_can_be_stored():

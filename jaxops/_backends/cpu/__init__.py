@@ -1,5 +1,3 @@
 """The CPU back end: the kernels as calls into the C++ of `csrc/cpu`."""
 
 from jaxops._backends.cpu.rules import CPU, add_rows
-
-__all__ = ["CPU", "add_rows"]

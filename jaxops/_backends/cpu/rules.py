@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops import _kernels as kernels
 from jaxops._arrays import accumulator, batch_starts, identity, wide_type
-from jaxops._backends import compositions, ffi, sparse
+from jaxops._backends import compositions, ffi, used_rows
 from jaxops._backends.cpu import choice, library
 from jaxops._backends.cpu.dtypes import converted, needs_copy, readable, table_dtype
 from jaxops._backends.xla import matmul
@@ -21,7 +21,7 @@ CPU = Backend("cpu", platform="cpu", unavailable_reason=library.unavailable_reas
 register = functools.partial(
     CPU.register, unsupported_reason=choice.unsupported_reason, is_faster=choice.is_not_tiny
 )
-_on_used_rows = sparse.on_used_rows(needs_copy)
+_on_used_rows = used_rows.on_used_rows(needs_copy)
 
 Types = list[jax.ShapeDtypeStruct]
 

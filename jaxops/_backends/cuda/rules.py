@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import batch_starts, divide_by_count, spoil, where
-from jaxops._backends import compositions, ffi, sparse
+from jaxops._backends import compositions, ffi, used_rows
 from jaxops._backends.cuda import launches
 from jaxops._backends.cuda.launches import Edges
 from jaxops._backends.cuda.variants import Term
@@ -54,7 +54,7 @@ def _checking_order(rule: Rule) -> Rule:
 
 
 @_checking_order
-@sparse.on_used_rows(_needs_copy)
+@used_rows.on_used_rows(_needs_copy)
 def contraction(k: EdgeContraction, ctx: Context) -> Results:
     if k.output == "weights":
         return ffi.unflatten(k, [launches.dot(_edges(k), math.prod(k.shape[k.axis + 1 :]))])
@@ -71,7 +71,7 @@ def count(k: Count, ctx: Context) -> Results:
 
 
 @_checking_order
-@sparse.on_used_rows(_needs_copy)
+@used_rows.on_used_rows(_needs_copy)
 def mean(k: Mean, ctx: Context) -> Results:
     if (edges := _for_sums(k.terms(), ctx)).is_empty:  # rows with no features still have a count
         return _in_steps(k, ctx)
@@ -86,7 +86,7 @@ def mean(k: Mean, ctx: Context) -> Results:
 
 
 @_checking_order
-@sparse.on_used_rows(_needs_copy)
+@used_rows.on_used_rows(_needs_copy)
 def extremum(k: Extremum, ctx: Context) -> Results:
     edges, shape = _edges(k.terms())._replace(negated=k.op == "min"), k.results()[0].shape
     if edges.is_sorted:

@@ -59,12 +59,12 @@ class Edges:
 
         def next_chunk(state: State, i: jax.Array) -> tuple[State, None]:
             # The last chunk is moved back to fit, and the edges it then repeats become padding.
-            due = i * jnp.asarray(length, np.int32)
-            start = jnp.minimum(due, jnp.asarray(edges - length, np.int32))
+            first_live = i * jnp.asarray(length, np.int32)
+            start = jnp.minimum(first_live, jnp.asarray(edges - length, np.int32))
             arrays = {name: a for name, a in k.operands().items() if k.rows_of(name) == "edges"}
             cut = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length, k.axis), arrays)
-            chunk, place = k.rearranged(**cut), start + positions(cut["ids"])
-            return step(state, masked(chunk, place >= due), place), None
+            chunk, place = k.replace_keeping_order(**cut), start + positions(cut["ids"])
+            return step(state, masked(chunk, place >= first_live), place), None
 
         return lax.scan(next_chunk, state, jnp.arange(steps, dtype=np.int32))[0]
 
@@ -91,9 +91,11 @@ class Edges:
         return self.fold(step, (out, jnp.int32(0)))[0].view(like.dtype)
 
 
-def masked(k: EdgeContraction, is_due: jax.Array | bool = True) -> EdgeContraction:
-    """Sets the index that `onto` names to -1 for padding, and for edges that are not due."""
-    return k.rearranged(**{onto(k): jnp.where(k.real() & is_due, getattr(k, onto(k)), -1)})
+def masked(k: EdgeContraction, is_live: jax.Array | bool = True) -> EdgeContraction:
+    """Sets the index that `onto` names to -1 for padding, and for edges that are not live."""
+    return k.replace_keeping_order(
+        **{onto(k): jnp.where(k.real() & is_live, getattr(k, onto(k)), -1)}
+    )
 
 
 def onto(k: EdgeContraction) -> Literal["ids", "sources"]:

@@ -14,19 +14,18 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import flat_index, is_symbolic, where
-from jaxops._backends import compositions, sparse
+from jaxops._backends import compositions, used_rows
 from jaxops._backends.indexing import loop_carry_dtype, positions, scatter, take
 from jaxops._backends.xla import ragged, tuning
 from jaxops._backends.xla.runs import sort_by_index
-from jaxops._dispatch import Backend, Context
-from jaxops._dispatch.registry import Rule
+from jaxops._dispatch import Backend, Context, Rule
 from jaxops._kernels import Count, Cumsum, Grouping, Matmul, Results, Run, total
 
 
 def rule(backend: Backend) -> Rule:
     """The rule of a back end, which computes the simpler kernels that this is made of."""
 
-    @sparse.on_used_rows(sparse.xla_converts)
+    @used_rows.on_used_rows(used_rows.xla_converts)
     def unbatched(k: Matmul, ctx: Context) -> Results:
         run = functools.partial(backend.compute, ctx=ctx)
         if _is_small(k):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops import _kernels as kernels
 from jaxops._arrays import MAX_ROWS, expand, from_max_keys, identity, max_keys
-from jaxops._backends import compositions, sparse
+from jaxops._backends import compositions, used_rows
 from jaxops._backends.xla import check, matmul, order, runs
 from jaxops._backends.xla.combining import accumulate
 from jaxops._backends.xla.edges import Edges, terms, winner_mask
@@ -16,7 +16,7 @@ from jaxops._dispatch import Backend, Context
 from jaxops._kernels import EdgeContraction, Extremum, Results
 
 XLA = Backend("xla")
-_on_used_rows = sparse.on_used_rows(sparse.xla_converts)
+_on_used_rows = used_rows.on_used_rows(used_rows.xla_converts)
 
 XLA.register(kernels.Check)(check.check)
 XLA.register(kernels.Rank, kernels.Top, kernels.Select)(order.within_segments)

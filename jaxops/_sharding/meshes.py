@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._dispatch import Sharding
+from jaxops._options import Sharding
 
 Operands = Sequence[jax.Array | None]
 _Result = TypeVar("_Result")

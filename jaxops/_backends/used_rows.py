@@ -15,8 +15,7 @@ import numpy as np
 from jaxops._arrays import accumulator, expand, in_range, is_symbolic
 from jaxops._backends import ffi
 from jaxops._backends.indexing import positions, scatter, take
-from jaxops._dispatch import Context
-from jaxops._dispatch.registry import Rule
+from jaxops._dispatch import Context, Rule
 from jaxops._kernels import EdgeContraction, Kernel, Matmul, Reduction, Results, Run
 
 # Whether the back end would copy this table of the call.
@@ -74,7 +73,9 @@ def _gathered(
         last = scatter("max", jnp.full(shape, -1, np.int32), index, numbers)
         numbers, small["shape"] = take(last, index), (*index.shape, *k.shape[index.ndim :])
     results = run(
-        k.rearranged(**small, **{name: jnp.where(in_range(index, shape[-1]), numbers, -1)})
+        k.replace_keeping_order(
+            **small, **{name: jnp.where(in_range(index, shape[-1]), numbers, -1)}
+        )
     )
     if not writes:
         return results

@@ -13,7 +13,7 @@ from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxops._dispatch import in_plain_jax
+from jaxops._options import in_plain_jax
 
 
 def report(message: str, is_fine: jax.Array) -> None:

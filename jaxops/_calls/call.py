@@ -7,16 +7,17 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_int, check_fits, concrete, fits_jax, read_array
+from jaxops._arguments import ArrayLike, as_int, check_fits, concrete, fits_jax, read_array
 from jaxops._arrays import is_symbolic
-from jaxops._dispatch import Context, Sharding
+from jaxops._calls.layout import Layout, Shapes, apply
+from jaxops._common.indices import as_hint, as_slots
+from jaxops._dispatch import Context
+from jaxops._grouping import batches
+from jaxops._grouping.segments import Segments, as_segments, stored_grouping
 from jaxops._kernels import Grouping
-from jaxops._segment import batches, meshes
-from jaxops._segment.indices import as_hint, as_slots
-from jaxops._segment.layout import Layout, Shapes, apply
-from jaxops._segment.segments import Segments, as_segments, stored_grouping
+from jaxops._options import Sharding
+from jaxops._sharding import meshes
 
 Ids = ArrayLike | Segments
 _Result = TypeVar("_Result")
@@ -97,7 +98,7 @@ class Call(NamedTuple):
         """The same call with `Segments.ids` for its ids, where a batch cannot run row by row."""
         groups = self.groups
         if self.per_row and groups.order != "proved":
-            groups = groups.rearranged(ids=batches.renumbered(groups.ids, self.per_row))
+            groups = groups.replace_keeping_order(ids=batches.renumbered(groups.ids, self.per_row))
         return self._replace(groups=groups, per_row=0)
 
 

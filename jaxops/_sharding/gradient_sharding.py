@@ -11,8 +11,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._dispatch import partitioner, words
-from jaxops._dispatch.context import in_plain_jax
+from jaxops._options import in_plain_jax
+from jaxops._sharding import partitioner
 
 # Of `(value, table)`: `value`, sharded as `table` is.
 _like_p = Primitive("jaxops_sharded_like")
@@ -42,7 +42,7 @@ def _transpose(cotangent: Any, _: Any, table: jax.Array) -> list[Any]:
 
 def _lower(lowering: Any, value: Any, table: Any) -> Sequence[Any]:
     """A call that returns its first operand, and tells XLA that both have the same axes."""
-    if not partitioner.can_split(lowering.module_context):
+    if not partitioner.can_split(lowering):
         return [value]
     shape, like = (aval.shape for aval in lowering.avals_in)
     axes = tuple(f"axis {i}" for i in range(len(shape)))
@@ -51,7 +51,7 @@ def _lower(lowering: Any, value: Any, table: Any) -> Sequence[Any]:
     def planner(mesh: dict[str, int], specs: list[Any]) -> Any:
         return lambda value, _: [value], [specs[0], specs[1], specs[0]]
 
-    return words.lower(lowering, [value, table], [axes, shared, axes], planner, "like")
+    return partitioner.lower(lowering, [value, table], [axes, shared, axes], planner, "like")
 
 
 _like_p.def_impl(lambda value, table: value)

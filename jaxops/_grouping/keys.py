@@ -11,10 +11,12 @@ from jax.sharding import PartitionSpec
 from jaxops._arguments import concrete, fits_jax, read_array
 from jaxops._arrays import expand, in_range, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_together
-from jaxops._dispatch import Context, in_plain_jax
+from jaxops._common import steps
+from jaxops._common.indices import as_indices, as_size, may_overflow
+from jaxops._dispatch import Context
 from jaxops._kernels import Check, Grouping, Top, extreme
-from jaxops._segment import meshes, steps
-from jaxops._segment.indices import as_indices, as_size, may_overflow
+from jaxops._options import in_plain_jax
+from jaxops._sharding import meshes
 
 _OP = "Segments.from_keys"
 

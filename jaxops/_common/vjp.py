@@ -38,7 +38,7 @@ def _backward(ctx: Context, saved: Any, cotangent: jax.Array) -> tuple[Reducing]
         for name, like in kernel.operands().items():
             if jnp.issubdtype(like.dtype, jnp.inexact):
                 gradients[name] = terms.transpose(ctx.run, name, like, y)
-    return (kernel.rearranged(**gradients),)
+    return (kernel.replace_keeping_order(**gradients),)
 
 
 _in_reverse = jax.custom_vjp(_body, nondiff_argnums=(0,))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._dispatch.splitting import Spec
 from jaxops._kernels import MeshAxes
+from jaxops._sharding.splitting import Spec
 
 
 def decode(arrays: Sequence[tuple[Any, int]], devices: int) -> tuple[dict[str, int], list[Spec]]:

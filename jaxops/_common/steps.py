@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from jaxops import _kernels as kernels
 from jaxops._arrays import is_symbolic, over_features, where
+from jaxops._common import vjp
 from jaxops._dispatch import Context
 from jaxops._kernels import Grouping
-from jaxops._segment import vjp
 
 
 def count(ctx: Context, groups: Grouping) -> jax.Array:

@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxops._arguments import as_int, concrete
 from jaxops._arrays import is_symbolic, keeping_64_bits
-from jaxops._dispatch import Context, in_plain_jax
+from jaxops._common import steps
+from jaxops._common.indices import as_indices, as_slots, may_overflow
+from jaxops._dispatch import Context
 from jaxops._kernels import Check, Cumsum
-from jaxops._segment import meshes, steps
-from jaxops._segment.indices import as_indices, as_slots, may_overflow
+from jaxops._options import in_plain_jax
+from jaxops._sharding import meshes
 
 _OP = "Segments.from_packed"
 

@@ -1,26 +1,24 @@
-"""`Context`: how one public call runs its kernels."""
+"""`Options`: how one public call runs its kernels. `plain_jax` sets one of them for all calls."""
 
 import contextlib
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, Self, get_args
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._arguments import as_choice, as_flag
-from jaxops._dispatch import partitioner, primitives
-from jaxops._kernels import Kernel, Results
+from jaxops._arguments import Implementation, as_choice, as_flag
 
 Sharding = NamedSharding | PartitionSpec | None
 _SETTING = jax.make_user_context(default_value=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class Options:
     """The options of a public call and, once it is lowered, the program that it is part of."""
 
     op: str  # the name that starts an error message
-    implementation: Literal["native", "xla"] | None = None
+    implementation: Implementation | None = None
     deterministic: bool = False
     out_sharding: Sharding = None
     plain: bool = False  # whether the call is traced inside `plain_jax()`
@@ -38,7 +36,8 @@ class Context:
     ) -> Self:
         """Checks the options that every segment op takes."""
         if implementation is not None:
-            implementation = as_choice(op, "implementation", implementation, ("xla", "native"))
+            choices = get_args(Implementation)
+            implementation = as_choice(op, "implementation", implementation, choices)
         if implementation == "native" and in_plain_jax():
             raise ValueError(
                 f'{op}: implementation="native" cannot run inside plain_jax(), which traces only '
@@ -52,23 +51,8 @@ class Context:
         deterministic = as_flag(op, "deterministic", deterministic)
         return cls(op, implementation, deterministic, out_sharding, in_plain_jax())
 
-    def run(self, kernel: Kernel) -> Results:
-        return primitives.bind(self, kernel)
-
     def replace(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)
-
-    def lowered(self, module: Any, platform: str | None) -> Self:
-        """Adds what the lowering's `mlir.ModuleContext` says about the program."""
-        # A CPU always adds in the same order, so the default needs no slower form for that.
-        is_free = platform == "cpu" and self.implementation is None
-        return self.replace(
-            platform=platform,
-            platforms=tuple(module.platforms),
-            devices=partitioner.device_count(module),
-            exported=module.lowering_parameters.for_export,
-            deterministic=self.deterministic and not is_free,
-        )
 
     @property
     def on_cpu(self) -> bool:

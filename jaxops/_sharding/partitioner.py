@@ -22,10 +22,11 @@ from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jaxops._dispatch.annotations import without_annotations
-from jaxops._dispatch.splitting import Spec
-from jaxops._dispatch.tiles import decode
+from jaxops._arrays import would_narrow
 from jaxops._kernels import Axes
+from jaxops._sharding.annotations import without_annotations
+from jaxops._sharding.splitting import Spec
+from jaxops._sharding.tiles import decode
 
 # From the sizes of the mesh's axes and the specs of the operands and results, to the function that
 # each device runs, and the specs that it takes and gives.
@@ -42,8 +43,16 @@ _PLATFORMS = {"cpu", "cuda", "rocm"}
 _LOCAL_RUNTIMES = {"pjrt_ifrt", "compile_only_runtime"}
 
 
-def can_split(module: Any) -> bool:
-    """Whether a `mlir.ModuleContext`'s program is partitioned, and may call back into jaxops."""
+def can_split(lowering: Any) -> bool:
+    """Whether a call's program is partitioned, and XLA may call back into jaxops for it.
+
+    XLA calls back on another thread. There JAX would cut 64-bit arrays to 32 bits, if only a `with`
+    block enabled them.
+    """
+    module = lowering.module_context
+    with jax.enable_x64(jax.enable_x64.get_global()):
+        if would_narrow(lowering.avals_in, lowering.avals_out):
+            return False
     has_callbacks = None not in (_CALLBACKS, _TO_XLA) and _uses_shardy()
     is_local = module.backend is None or module.backend.runtime_type in _LOCAL_RUNTIMES
     calls_back = has_callbacks and is_local and _PLATFORMS.issuperset(module.platforms)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxops._dispatch.partitioner import device_count
+from jaxops._sharding.partitioner import device_count
 
 
 def is_partitioned() -> jax.Array:

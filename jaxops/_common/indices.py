@@ -1,12 +1,12 @@
 """Checks of ids and other index arrays, which use the values wherever they are known."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import as_choice, as_flag, as_int, concrete, read_array
+from jaxops._arguments import Overflow, as_choice, as_flag, as_int, concrete, read_array
 from jaxops._arrays import MAX_ROWS, is_symbolic, keeping_64_bits
 
 
@@ -68,7 +68,7 @@ def as_slots(op: str, name: str, value: Any, segments: int) -> int:
 
 def may_overflow(op: str, overflow: object, rows: int, limit: int) -> bool:
     """Whether `overflow` asks for a check, and there are rows enough to exceed `limit`."""
-    checks = as_choice(op, "overflow", overflow, ("error", "drop")) == "error"
+    checks = as_choice(op, "overflow", overflow, get_args(Overflow)) == "error"
     return checks and jax.core.min_dim(rows, limit) != rows
 
 

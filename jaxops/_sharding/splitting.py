@@ -24,7 +24,7 @@ class Plan(NamedTuple):
 
     def run(self, part: Kernel) -> Results:
         own = part.on_device(self.split, self.shape)
-        return own.across(self.split) if self.split.over else self.split.run(own)
+        return own.combine_across_devices(self.split) if self.split.over else self.split.run(own)
 
 
 class _Array(NamedTuple):
@@ -89,7 +89,7 @@ def plan_for(
     combined = (axis for axis in chosen if axis not in axes[count] or axis in kernel.spans())
     over = tuple(name for axis in combined for name in chosen[axis])
     scattered = {}
-    for i, own in enumerate(wanted[: kernel.axis + 1] if kernel.SCATTERS else ()):
+    for i, own in enumerate(wanted[: kernel.axis + 1] if kernel.CAN_REDUCE_SCATTER else ()):
         names = tuple(name for name in own if name in over)
         if names and shape[i] % devices(names) == 0:
             scattered[i] = names

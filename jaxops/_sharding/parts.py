@@ -2,7 +2,7 @@
 
 XLA partitions one operation at a time, so in a loop over chunks of edges it would exchange the
 tables on every trip. But it sends nothing along a batch axis. So the parts become a batch, each
-with its own copy of the tables, and `vmap` stands in for the mesh on which `Kernel.across` runs.
+with its own copy of the tables, and `vmap` stands in for the mesh in their collectives.
 
 Unlike `shard_map`, this need not know how the arrays lie, which their types seldom show. Where the
 edges turn out not to be sharded, a device runs several parts, and nothing is sent for that.
@@ -11,7 +11,6 @@ edges turn out not to be sharded, a device runs several parts, and nothing is se
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,6 @@ from jax import lax
 from jax.sharding import AbstractMesh
 
 from jaxops._arrays import is_symbolic
-from jaxops._dispatch.registry import BACKENDS
-from jaxops._dispatch.splitting import named_axes, plan_for
 from jaxops._kernels import (
     Axes,
     Carry,
@@ -33,29 +30,33 @@ from jaxops._kernels import (
     Top,
     Variance,
 )
+from jaxops._options import Options
+from jaxops._sharding.splitting import named_axes, plan_for
 
-if TYPE_CHECKING:
-    from jaxops._dispatch.context import Context
+Rule = Callable[..., Results]
 
 
-def compute(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
-    """Runs a call over `ctx.devices` on XLA. `mesh` is the one in the operands' types, or empty."""
+def compute(kernel: Kernel, ctx: Options, mesh: AbstractMesh, xla: Rule, bind: Rule) -> Results:
+    """Runs a call over `ctx.devices` by the rule `xla`, or by `bind` under `vmap`.
+
+    `mesh` is the one in the operands' types, or empty.
+    """
     if not _may_cut(kernel):
-        return BACKENDS["xla"].compute(kernel, ctx)
+        return xla(kernel, ctx)
     parts = _count_parts(kernel, ctx.devices)
     copied = _copied_rows(kernel, parts)
     # Inside `shard_map`, JAX refuses collectives over an axis of `vmap`, so parts share no table.
     if copied > (0 if mesh.manual_axes else _most_copied_rows(kernel, ctx.devices)):
-        return _uncut(kernel, ctx, mesh)
+        return _uncut(kernel, ctx, mesh, xla)
     run: Run
     if isinstance(kernel, Matmul):
         # Its rule lays a batch end to end, so `vmap` must map the rule's own operations. That would
         # run both sides of every `cond`, which the forms for an unknown platform do not have.
-        run = functools.partial(BACKENDS["xla"].compute, ctx=ctx.replace(devices=1, platform=None))
+        run = functools.partial(xla, ctx=ctx.replace(devices=1, platform=None))
     elif copied:
-        run = ctx.replace(in_parts=True).run
+        run = functools.partial(bind, ctx.replace(in_parts=True))
     else:  # the batch already has an entry for each device
-        return BACKENDS["xla"].compute(kernel, ctx.replace(in_parts=True))
+        return xla(kernel, ctx.replace(in_parts=True))
 
     edges, axes = kernel.ids.shape[-1], named_axes(kernel)
     kernel = _padded(kernel, -edges % parts.get("edges", 1))
@@ -70,10 +71,10 @@ def compute(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
     results = function(*operands)
     if "edges" in axes[-1]:
         return [lax.slice_in_dim(result, 0, edges, axis=kernel.axis) for result in results]
-    return results if kernel.SCATTERS else _with_whole_axis(results, kernel.axis, mesh)
+    return results if kernel.CAN_REDUCE_SCATTER else _with_whole_axis(results, kernel.axis, mesh)
 
 
-def _uncut(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
+def _uncut(kernel: Kernel, ctx: Options, mesh: AbstractMesh, xla: Rule) -> Results:
     """XLA gathers any table that has fewer rows than there are edges. This makes it do so once."""
     small = {
         name: table
@@ -83,7 +84,7 @@ def _uncut(kernel: Kernel, ctx: "Context", mesh: AbstractMesh) -> Results:
         and table.shape[kernel.axis] <= kernel.ids.shape[-1]
     }
     gathered = dict(zip(small, _with_whole_axis([*small.values()], kernel.axis, mesh), strict=True))
-    results = BACKENDS["xla"].compute(kernel.replace(**gathered), ctx)
+    results = xla(kernel.replace(**gathered), ctx)
     has_steps = isinstance(kernel, Variance) and kernel.segments <= kernel.ids.shape[-1]
     return _with_whole_axis(results, kernel.axis, mesh) if has_steps else results
 
@@ -140,7 +141,9 @@ def _padded(kernel: Kernel, extra: int) -> Kernel:
         return lax.pad(array, jnp.array(value, array.dtype), widths)
 
     arrays = {n: a for n, a in kernel.operands().items() if "edges" in kernel.axes(n, a.ndim)}
-    padded = kernel.rearranged(**{n: pad(a, -1 if n == "ids" else 0) for n, a in arrays.items()})
+    padded = kernel.replace_keeping_order(
+        **{n: pad(a, -1 if n == "ids" else 0) for n, a in arrays.items()}
+    )
     if isinstance(padded, Multilinear) and "edges" in named_axes(kernel)[-1]:
         return padded.replace(shape=(*padded.ids.shape, *padded.shape[kernel.axis + 1 :]))
     return padded

@@ -11,9 +11,12 @@ from jax.sharding import PartitionSpec
 
 from jaxops._arrays import expand, keeping_64_bits, spoil, where
 from jaxops._autodiff import vary_together
-from jaxops._dispatch import Context, is_partitioned, keep_sharding
+from jaxops._dispatch import Context
+from jaxops._grouping import batches
 from jaxops._kernels import Grouping
-from jaxops._segment import batches, meshes
+from jaxops._sharding import meshes
+from jaxops._sharding.devices import is_partitioned
+from jaxops._sharding.gradient_sharding import keep_sharding
 
 # What the data, then the result, has an entry for. "slots" are two axes, segments and places in
 # them. A "stack" of segments has a new first axis.
@@ -85,7 +88,9 @@ def apply(
         apply = _whole_batch if layout.per_row else _flattened
 
         def along_first(data: jax.Array) -> Any:
-            return apply(on_one_entry, layout, kinds, groups.rearranged(ids=ids), data, *rest)
+            return apply(
+                on_one_entry, layout, kinds, groups.replace_keeping_order(ids=ids), data, *rest
+            )
 
         out = functools.reduce(lambda f, _: jax.vmap(f), range(axis), along_first)(data)
         return jnp.moveaxis(out, axis, 0) if layout.made == "stack" else out
@@ -111,7 +116,7 @@ def _flattened(
         jax.lax.collapse(array, 0, len(shape)) if is_rows and array is not None else array
         for array, is_rows in zip(arrays, are_rows, strict=True)
     ]
-    out = f(groups.rearranged(ids=groups.ids.reshape(groups.ids.size)), *flat)
+    out = f(groups.replace_keeping_order(ids=groups.ids.reshape(groups.ids.size)), *flat)
     return out.reshape(*shape, *out.shape[1:]) if layout.made == "rows" else out
 
 
@@ -128,7 +133,7 @@ def _whole_batch(
 
     def by_ids() -> Any:
         ids = batches.renumbered(groups.ids, layout.per_row)
-        return _flattened(f, layout, kinds, groups.rearranged(ids=ids), *arrays)
+        return _flattened(f, layout, kinds, groups.replace_keeping_order(ids=ids), *arrays)
 
     # One CPU device loses nothing by going by the ids, which is right for a transposed batch too.
     # Lowering makes both choices. Only a square batch pays for tracing the two forms.
@@ -161,7 +166,9 @@ def _row_by_row(
     if layout.given in ("segments", "slots"):
         data = data.reshape(batch, count, *data.shape[1:])
     axes = [None if layout.given == "nodes" else 0, *(0 if k is PerRow else None for k in kinds)]
-    out = jax.vmap(f, (0, *axes))(groups.rearranged(ids=ids, segments=count), data, *rest)
+    out = jax.vmap(f, (0, *axes))(
+        groups.replace_keeping_order(ids=ids, segments=count), data, *rest
+    )
     if layout.numbers_rows:
         (*others, rows), tree = jax.tree.flatten(out)
         starts = expand(jnp.arange(batch, dtype=np.int32) * jnp.int32(tokens), rows.ndim)

@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._arguments import concrete, read_array
+from jaxops._arguments import ArrayLike, Overflow, concrete, read_array
 from jaxops._arrays import MAX_ROWS, eagerly_if_known, in_range, is_symbolic, where
-from jaxops._dispatch import Context, in_plain_jax
+from jaxops._common.indices import as_hint, as_indices, as_size, infer_num_segments, to_int32
+from jaxops._common.reports import report
+from jaxops._dispatch import Context
+from jaxops._grouping import batches
+from jaxops._grouping.keys import number_keys
+from jaxops._grouping.packed import number_runs
 from jaxops._kernels import Argsort, Grouping, Results, Sortedness
-from jaxops._segment import batches, meshes
-from jaxops._segment.indices import as_hint, as_indices, as_size, infer_num_segments, to_int32
-from jaxops._segment.keys import number_keys
-from jaxops._segment.packed import number_runs
-from jaxops._segment.reports import report
+from jaxops._options import in_plain_jax
+from jaxops._sharding import meshes
 
 
 class _Ids:
@@ -173,7 +174,7 @@ class Segments:
         max_per_row: int | None = None,
         *,
         padding: int | None = None,
-        overflow: str = "error",
+        overflow: Overflow = "error",
     ) -> "Segments":
         """Groups each run of equal ids in each row of a packed batch, such as a document.
 
@@ -230,7 +231,7 @@ class Segments:
         num_segments: int | None = None,
         *,
         mask: ArrayLike | None = None,
-        overflow: str = "error",
+        overflow: Overflow = "error",
     ) -> tuple["Segments", jax.Array]:
         """Groups the rows that have equal keys, numbering the segments in ascending key order.
 

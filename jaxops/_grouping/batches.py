@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arrays import MAX_ROWS, eagerly_if_known, is_symbolic
-from jaxops._dispatch import in_plain_jax, is_partitioned
+from jaxops._options import in_plain_jax
+from jaxops._sharding.devices import is_partitioned
 
 
 def is_whole(shape: tuple[int, ...], segments: int, per_row: int) -> bool:

@@ -27,8 +27,7 @@ from jaxops._arrays import (
 )
 from jaxops._autodiff import perturbed
 from jaxops._backends import compositions
-from jaxops._dispatch import Backend, Context
-from jaxops._dispatch.registry import Rule
+from jaxops._dispatch import Backend, Context, Rule
 from jaxops._kernels import (
     Argsort,
     Carry,

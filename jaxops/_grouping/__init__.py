@@ -1,0 +1,1 @@
+"""`Segments`, and how each of its constructors numbers the rows."""

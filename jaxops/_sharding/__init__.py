@@ -1,0 +1,1 @@
+"""Runs ops and kernel calls on a mesh of devices."""
