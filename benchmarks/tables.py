@@ -21,6 +21,7 @@ TITLES = {
     "models": "GraphSAGE and GAT steps",
     "messages": "Any function of an edge",
     "sequences": "Packed sequences",
+    "embedding": "An embedding update",
     "devices": "Sharded over devices",
     "lattice": "A partitioned lattice against plain sharding",
     "partitioning": "partition_graph, on ten times the edges",
@@ -103,7 +104,7 @@ def failures(run: Run) -> str:
 def _race(result: Result) -> dict[str, str]:
     rival, limit = result.fastest(*RIVALS), result.fastest("limit")
     plain = _plain_jax(result)
-    shows_memory = result.suite in ("transformer", "models", "messages")
+    shows_memory = result.suite in ("transformer", "models", "messages", "embedding")
     return {
         "jaxops": _time(result, "ours"),
         "fastest peer": f"{number(rival.ms)} {rival.name}" if rival else "",

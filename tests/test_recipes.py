@@ -5,6 +5,7 @@ import types
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 
@@ -200,31 +201,97 @@ def test_voxels(page):
 
 
 def test_embedding_update(page):
-    expected = np.ones((1000, 2))
-    expected[7], expected[500] = 1 - 0.1 * 6 * 2, 1 - 0.1 * 6
-    assert page.table.dtype == jax.numpy.bfloat16
-    np.testing.assert_allclose(np.float32(page.table), expected, atol=2**-7)  # one rounding
+    # The first bag's mean is 1, and Adagrad's sums of squares start at 0.1.
+    expected, slopes = np.ones((1000, 2)), np.array([[4 / 3], [2 / 3]])
+    expected[[7, 500]] -= 0.1 * slopes / np.sqrt(0.1 + slopes**2)
+    np.testing.assert_allclose(page.tables["params"]["embedding"], expected, rtol=1e-6)
+    assert page.error == 2
 
 
-def test_embedding_update_writes_no_row_for_a_token_beyond_the_table(page):
-    table = page.train_step(jax.numpy.ones((5, 1)), np.int32([[1, 7]]), np.float32([[0]]))
-    np.testing.assert_allclose(table[:, 0], [1, 0.8, 1, 1, 1], rtol=1e-6)
+OPTIMISERS = {
+    "adagrad": optax.adagrad(0.1),
+    "adam": optax.adam(optax.linear_schedule(0.2, 0.1, 3)),
+    "momentum": optax.sgd(0.1, momentum=0.9, nesterov=True),
+    "chain": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.5)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("adam", "weighted_mean"),
+        pytest.param("adagrad", "mean", marks=pytest.mark.slow),
+        pytest.param("momentum", "max", marks=pytest.mark.slow),
+        pytest.param("chain", "sum", marks=pytest.mark.slow),
+    ],
+)
+def test_embedding_update_is_the_dense_one_on_the_rows_used(page, name, mode, quick_compiles):
+    """Tokens repeat, and some are negative or beyond the table. Adagrad equals it on all rows."""
+    rng, optimiser = np.random.default_rng(0), OPTIMISERS[name]
+    weights = rng.uniform(1, 2, (2, 3)).astype(np.float32) if mode[0] in "sw" else None
+
+    def loss(params, tokens):
+        bag = page.EmbeddingBag(len(params["embedding"]), 2, mode)
+        pooled = bag.apply({"params": {"embedding": params["embedding"]}}, tokens, weights=weights)
+        return jax.numpy.sin(pooled @ params["head"]).sum()
+
+    @jax.jit
+    def both(params, state, tokens):
+        slopes = jax.grad(loss)(params, jax.numpy.where(tokens < 8, tokens, -1))
+        updates, after = optimiser.update(slopes, state, params)
+        _, sparse = page.sparse_update(loss, optimiser, params, state, tokens)
+        return sparse, (optax.apply_updates(params, updates), after)
+
+    def lazy(before, after):
+        is_lazy = after.shape == (8, 2) and name != "adagrad"
+        return np.where(np.isin(range(8), tokens)[:, None], after, before) if is_lazy else after
+
+    params = {"embedding": rng.standard_normal((8, 2), np.float32), "head": np.float32([1, -2])}
+    held = params, optimiser.init(params)
+    steps = [[[1, 1, 7], [0, -1, 1]], [[2, 9, 3], [-5, -1, 8]], [[7, 6, 5], [0, 1, 2]]]
+    for tokens in np.int32(steps):
+        with jax.numpy_dtype_promotion("standard"):
+            sparse, dense = both(*held, tokens)
+        chex.assert_trees_all_close(sparse, jax.tree.map(lazy, held, dense), atol=1e-6)
+        held = sparse
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted_mean"])
+def test_embedding_update_holds_only_the_rows_used(page, mode):
+    def loss(params, tokens):
+        return (page.EmbeddingBag(tokens.size, 32, mode).apply(params, tokens) ** 2).sum()
+
+    tables = {"params": {"embedding": jax.ShapeDtypeStruct((10**6, 32), np.float32)}}
+    held = tables, jax.eval_shape(page.optimiser.init, tables)
+    step = jax.jit(lambda *a: page.sparse_update(loss, page.optimiser, *a), donate_argnums=(0, 1))
+    with jax.numpy_dtype_promotion("standard"):
+        memory = step.lower(*held, np.zeros((1024, 20), np.int32)).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == 2 * 4 * 32 * 10**6
+    assert memory.temp_size_in_bytes < 1e7
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("spec", [jax.P(), jax.P("d")], ids=["replicated", "by rows"])
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("d"), jax.P(None, "d")], ids=str)
 @pytest.mark.slow
 def test_embedding_update_on_a_mesh_neither_sends_nor_copies_the_table(page, kind, spec):
     tokens = np.random.default_rng(0).integers(-1, 40, (8, 5), np.int32) * 2_500
-    expected = np.ones((100_000, 4), np.float32)
+    tables = {"params": {"embedding": np.ones((100_000, 2), np.float32)}}
+    slopes = np.zeros((100_000, 1))
     for bag in tokens:
-        np.subtract.at(expected, bag[bag >= 0], 0.2 * np.sum(bag >= 0))
-    with jax.set_mesh(jax.make_mesh((8,), ("d",), (kind,), devices=jax.devices("cpu"))):
-        table = jax.device_put(np.ones_like(expected), spec)
-        arguments = table, *jax.device_put((tokens, np.zeros((8, 4), np.float32)), jax.P("d"))
-        step = page.train_step.lower(*arguments).compile()
-        np.testing.assert_allclose(step(*arguments), expected, rtol=1e-5, atol=1e-5)
-    assert traffic.bytes_sent(step) + step.memory_analysis().temp_size_in_bytes < 20_000
+        np.add.at(slopes, bag[bag > 0], 2 / np.sum(bag > 0))
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("standard"):
+        held = jax.device_put((tables, page.optimiser.init(tables)), spec)
+        batch = jax.device_put(tokens, jax.P("d")), 0.0
+        step = page.train_step.lower(*held, *batch).compile()
+        table, squares = jax.tree.leaves(step(*held, *batch)[1])
+    np.testing.assert_allclose(squares, np.tile(0.1 + slopes**2, 2), rtol=1e-5)
+    np.testing.assert_allclose(table, 1 - 0.1 * slopes / np.sqrt(np.float64(squares)), rtol=1e-5)
+    for array in (table, squares):
+        assert array.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), 2)
+    assert traffic.bytes_sent(step) < 5_000
+    assert step.memory_analysis().temp_size_in_bytes < 10_000
 
 
 def test_equinox(page):

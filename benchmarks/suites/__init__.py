@@ -6,6 +6,7 @@ from benchmarks.harness import Workload
 from benchmarks.suites import (
     calls,
     devices,
+    embedding,
     everyday,
     gather,
     messages,
@@ -36,6 +37,7 @@ SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "models": models.workloads,
     "messages": messages.workloads,
     "sequences": sequences.workloads,
+    "embedding": embedding.workloads,
     "devices": devices.workloads,
     "lattice": partition.lattice,
     "partitioning": partition.partitioning,
