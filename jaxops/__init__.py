@@ -19,7 +19,7 @@ from jaxops._segment.moments import (
     segment_var,
 )
 from jaxops._segment.order import segment_rank, segment_top_k
-from jaxops._segment.places import segment_first, segment_last, segment_positions
+from jaxops._segment.places import segment_first, segment_last, segment_positions, segment_shift
 from jaxops._segment.pool import segment_pool
 from jaxops._segment.products import gather_dot, segment_matmul
 from jaxops._segment.quantile import segment_median, segment_quantile
@@ -68,6 +68,7 @@ __all__ = [
     "segment_prod",
     "segment_quantile",
     "segment_rank",
+    "segment_shift",
     "segment_softmax",
     "segment_std",
     "segment_sum",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +133,7 @@ def keeping_64_bits(*trees: object) -> contextlib.AbstractContextManager[object]
     return jax.enable_x64(True) if would_narrow(trees) else contextlib.nullcontext()
 
 
-def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: Any) -> jax.Array:
     """Calls `function` so that known values stay known inside `jit`, whatever mesh is set."""
     if isinstance(array, jax.core.Tracer):
         return function(array)
@@ -143,6 +143,11 @@ def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: jax.Arra
         stack.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh))
         stack.enter_context(jax.ensure_compile_time_eval())
         return function(array)
+
+
+def from_host(array: np.ndarray) -> jax.Array:
+    """Unlike `jnp.asarray`, this compiles nothing for a new shape, and stays known inside `jit`."""
+    return eagerly_if_known(jax.device_put, array)
 
 
 def batch_starts(table: tuple[int, ...], rank: int) -> jax.Array:

@@ -132,6 +132,44 @@ def test_edge_embedder(page):
     np.testing.assert_allclose(page.decoded, np.eye(4)[:, TARGETS] @ edges, atol=1e-4)
 
 
+def test_loss_on_the_answers(page):
+    logits = np.float64(page.logits)
+    log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    # The second row's first document has no answer, and no token predicts the next one's first.
+    first, last = log_probs[0, [0, 2, 3], [2, 0, 1]], log_probs[1, [3, 4], [3, 0]]
+    np.testing.assert_allclose(page.supervised, -(first.mean() + last.mean()) / 2, rtol=1e-5)
+
+
+def test_generalised_advantages(page):
+    desired = np.zeros((2, 6))
+    for row, steps in enumerate([[1, 3, 4], [2, 4, 5]]):
+        value = advantage = 0
+        for step in reversed(steps):
+            reward, own = np.float64(page.logits[row, step, :2])
+            advantage = reward + 0.99 * value - own + 0.99 * 0.95 * advantage
+            desired[row, step], value = advantage, own
+    np.testing.assert_allclose(page.token_advantages, desired, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
+def test_answers_and_advantages_on_a_mesh_send_no_tokens(page, kind, quick_compiles):
+    def both(logits, words, *batch):
+        loss = jax.value_and_grad(page.answer_loss)(logits, words, *batch)
+        return loss, page.gae(logits[..., 0], logits[..., 1], *batch)
+
+    arrays = page.logits, page.words, page.chat, page.is_answer
+    arrays = [np.pad(a, [(0, 0), (0, 1000), (0, 0)][: a.ndim]) for a in arrays]
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("standard"):
+        arrays = jax.device_put(arrays, jax.P("d"))
+        step = jax.jit(both).lower(*arrays).compile()
+        (loss, _), advantages = jax.device_get(step(*arrays))
+    np.testing.assert_allclose(loss, page.supervised, rtol=1e-5)
+    np.testing.assert_allclose(advantages[:, :6], page.token_advantages, atol=1e-5)
+    assert traffic.bytes_sent(step) < 500
+
+
 def test_policy_loss(page):
     # The answers to prompt 0 score 1, 4 and 7, and those to prompt 1 score 3 and 1.
     advantages, losses = np.array([-1, 0, 1, 0.5**0.5, -(0.5**0.5)]), [0.5, 4, 7, 2, 5.5]

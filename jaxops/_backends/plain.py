@@ -43,6 +43,7 @@ from jaxops._kernels import (
     Rank,
     Results,
     Select,
+    Shift,
     Softmax,
     SoftmaxJacobian,
     SortKernel,
@@ -136,8 +137,8 @@ def _argsort(k: Argsort, ctx: Context) -> Results:
     return [order, _read(ids, order)]
 
 
-@PLAIN.register(Cumsum, Carry)
-def _cumsum(k: Cumsum | Carry, ctx: Context) -> Results:
+@PLAIN.register(Cumsum, Carry, Shift)
+def _along_runs(k: Cumsum | Carry | Shift, ctx: Context) -> Results:
     """Scans the rows in order of id, in steps that double the reach, and puts them back."""
     real, step, place = k.real(k.x.ndim), -1 if k.reverse else 1, _positions(k.ids)
     if k.order == "proved":  # padding, which may stand within a run, only has to go to the end
@@ -154,6 +155,9 @@ def _cumsum(k: Cumsum | Carry, ctx: Context) -> Results:
         joined = in_range(other, ids.size) & (_read(ids, other) == ids)
         return where(expand(joined, rows.ndim), _read(rows, other), 0)
 
+    if isinstance(k, Shift):
+        sources = _combine("sum", earlier(order + 1, k.count), order, ids.size) - 1
+        return [where(real & expand(sources >= 0, real.ndim), _read(k.x, sources), 0)]
     reaches = [2**n for n in range((MAX_ROWS if is_symbolic(ids.size) else ids.size).bit_length())]
     if isinstance(k, Cumsum):
         for reach in reaches:

@@ -40,6 +40,14 @@ def _conversion(name: str, array: Any) -> str:
     return f"Convert {convert}"
 
 
+def as_mask(op: str, value: Any) -> Any:
+    """Returns booleans. Floats are refused, since a mask of 0 and -inf keeps its zeros."""
+    array = read_array(op, "mask", value)
+    if array.size and jnp.issubdtype(array.dtype, jnp.inexact):
+        raise TypeError(f"{op}: mask has dtype {array.dtype}. Pass booleans, as in mask > 0.")
+    return array.astype(bool)
+
+
 def as_hint(op: str, name: str, value: Any) -> bool:
     """Reads a flag such as `indices_are_sorted`. No result depends on it, so it may be traced."""
     if isinstance(value, jax.Array | np.ndarray) and value.size == 1:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxops._arguments import concrete, fits_jax, read_array
-from jaxops._arrays import expand, in_range, is_symbolic, keeping_64_bits, where
+from jaxops._arguments import concrete, fits_jax
+from jaxops._arrays import expand, from_host, in_range, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_together
 from jaxops._common import steps
-from jaxops._common.indices import as_indices, as_size, may_overflow
+from jaxops._common.indices import as_indices, as_mask, as_size, may_overflow
 from jaxops._dispatch import Context
 from jaxops._kernels import Check, Grouping, Top, extreme
 from jaxops._options import in_plain_jax
@@ -64,7 +64,7 @@ def _check(distinct: Any, size: int) -> Check:
 
 
 def _as_mask(mask: object, keys: tuple[int, ...]) -> Any:
-    array = read_array(_OP, "mask", mask)
+    array = as_mask(_OP, mask)
     if array.shape != keys[:1]:
         fix = f"Pass one entry a row: {keys[:1]}."
         if array.shape == keys:
@@ -73,9 +73,7 @@ def _as_mask(mask: object, keys: tuple[int, ...]) -> Any:
                 "key of its own, pass keys.ravel() and mask.ravel()."
             )
         raise ValueError(f"{_OP}: mask has shape {array.shape}. {fix}")
-    if array.size and jnp.issubdtype(array.dtype, jnp.inexact):
-        raise TypeError(f"{_OP}: mask has dtype {array.dtype}. Pass booleans, as in mask > 0.")
-    return array.astype(bool)
+    return array
 
 
 def _number_concrete(
@@ -95,7 +93,7 @@ def _number_concrete(
     size = len(found) if size is None else size
     unused = np.full((size - len(found), *keys.shape[1:]), -1).astype(keys.dtype)
     unique = np.concatenate([found, unused])
-    return jnp.asarray(ids), size, jnp.asarray(unique) if fits_jax(found) else unique
+    return from_host(ids), size, from_host(unique) if fits_jax(found) else unique
 
 
 @jax.jit(static_argnums=(0, 1, 2))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._arguments import as_int, concrete
-from jaxops._arrays import is_symbolic, keeping_64_bits
+from jaxops._arrays import from_host, is_symbolic, keeping_64_bits
 from jaxops._common import steps
 from jaxops._common.indices import as_indices, as_slots, may_overflow
 from jaxops._dispatch import Context
@@ -41,7 +41,7 @@ def number_runs(
             check = _check(counts.max(), size, f"row {counts.argmax()}")
             raise ValueError(check.message(_OP, counts.max()))
         if isinstance(array, np.ndarray):  # so that a data loader's changing shapes compile nothing
-            return jnp.asarray(_segments(np, _runs(np, array, unused), size)), size
+            return from_host(_segments(np, _runs(np, array, unused), size)), size
         checks = False
     return _number_traced(Context(_OP, plain=in_plain_jax()), size, unused, checks, array), size
 

@@ -8,13 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import ArrayLike, Overflow, concrete, read_array
-from jaxops._arrays import MAX_ROWS, eagerly_if_known, in_range, is_symbolic, where
-from jaxops._common.indices import as_hint, as_indices, as_size, infer_num_segments, to_int32
-from jaxops._common.reports import report
+from jaxops._arguments import ArrayLike, Overflow, concrete
+from jaxops._arrays import eagerly_if_known, from_host, in_range, is_symbolic, where
+from jaxops._common.indices import (
+    as_hint,
+    as_indices,
+    as_mask,
+    as_size,
+    infer_num_segments,
+    to_int32,
+)
 from jaxops._dispatch import Context
 from jaxops._grouping import batches
 from jaxops._grouping.keys import number_keys
+from jaxops._grouping.offsets import by_lengths, by_offsets, by_starts
 from jaxops._grouping.packed import number_runs
 from jaxops._kernels import Argsort, Grouping, Results, Sortedness
 from jaxops._options import in_plain_jax
@@ -67,11 +74,20 @@ class Segments:
 
     # Set by the constructors that sort. A pytree's round trip may rearrange the ids, and drops it.
     _is_proved = False
+    _is_contiguous = False  # whether, beyond that, no padding stands within a segment
 
     def __repr__(self) -> str:
-        ids = self._stored if isinstance(self._stored, jax.core.Tracer) else self.ids
-        facts = f"in_order={self.in_order}, per_row={self.per_row}"
-        return f"Segments(ids={ids!r}, num_segments={self.num_segments}, {facts})"
+        stored, facts = self._stored, [f"num_segments={self.num_segments}"]
+        if not isinstance(stored, jax.Array | np.ndarray):  # such as a sharding
+            return f"Segments({facts[0]}, ids={stored!r})"
+        facts.append(f"num_rows={self.num_rows}")
+        shown = jax.typeof(stored).str_short()
+        if (values := concrete(stored)) is not None:
+            ids = np.asarray(dataclasses.replace(self, ids=values).ids)
+            facts.append(f"padding={np.sum((ids < 0) | (ids >= self.num_segments))}")
+            shown = " ".join(np.array2string(ids, threshold=20, formatter={"int": str}).split())
+        facts += ["sorted"] * self.in_order + [f"per_row={self.per_row}"] * bool(self.per_row)
+        return f"Segments({', '.join(facts)}, ids={shown})"
 
     @property
     def _stored(self) -> Any:
@@ -94,6 +110,32 @@ class Segments:
         """True for the rows that are not padding."""
         return in_range(self._stored, self.num_segments)
 
+    def where(self, mask: ArrayLike) -> "Segments":
+        """Makes padding of the rows where `mask` is false, which splits no segment.
+
+        The segments keep their numbers, and all that is known of their order. `mask` is shaped like
+        the ids, or has size 1 on some of their axes.
+
+        Examples:
+            >>> jaxops.Segments.from_lengths([3, 1]).where([True, False, True, True])
+            Segments(num_segments=2, num_rows=4, padding=1, sorted, ids=[0 -1 0 1])
+        """
+        op = "Segments.where"
+        found, keeps = as_segments(op, self, None), as_mask(op, mask)
+        ids, shape = found._stored, found._stored.shape
+        keeps = keeps.reshape(shape) if keeps.shape == (*shape, 1) else keeps
+        fits = keeps.ndim == ids.ndim and all(keeps.shape[i] in (1, n) for i, n in enumerate(shape))
+        if keeps.ndim and not fits:
+            raise ValueError(
+                f"{op}: mask of shape {keeps.shape} does not match ids of shape {shape}. Pass an "
+                "entry for each id. For one per segment, pass segment_broadcast(mask, segments)."
+            )
+        is_on_host = isinstance(ids, np.ndarray) and isinstance(keeps, np.ndarray)
+        ids = (np if is_on_host else jnp).where(keeps, ids, np.int32(-1))
+        if found._is_proved:
+            return _proved(ids, found.num_segments, found.per_row, is_contiguous=False)
+        return dataclasses.replace(self, ids=ids)
+
     @classmethod
     def from_ids(
         cls,
@@ -109,7 +151,7 @@ class Segments:
         if is_symbolic(size):
             ids = _marked(ids, size)
         elif isinstance(ids, np.ndarray):  # so that a loader's changing shapes compile nothing
-            ids = jnp.asarray(np.where((ids >= 0) & (ids < size), ids, np.int32(-1)))
+            ids = from_host(np.where((ids >= 0) & (ids < size), ids, np.int32(-1)))
         else:
             ids = eagerly_if_known(lambda ids: _marked(ids, size), ids)
         return dataclasses.replace(found, ids=ids)
@@ -117,55 +159,29 @@ class Segments:
     @classmethod
     def from_lengths(cls, lengths: ArrayLike, num_rows: int | None = None) -> "Segments":
         """Groups consecutive rows, `lengths[i]` of them into segment `i`."""
-        op = "Segments.from_lengths"
-        array = _as_vector(op, "lengths", lengths)
-        if (values := concrete(array)) is None:
-            rows = _required(op, "lengths", num_rows)
-            # A length beyond the rows is cut to one more than them, which `checkify` still sees.
-            most = rows if is_symbolic(rows) else min(rows + 1, MAX_ROWS)
-            lengths = to_int32(array, most)
-            report(f"{op}: lengths must not be negative.", jnp.all(lengths >= 0))
-            ends = jnp.cumsum(lengths.clip(0, jnp.int32(most)))
-            return _from_offsets(op, "lengths", jnp.pad(ends, (1, 0)), num_rows)
-        _check_not_negative(op, "lengths", values)
-        as_size(op, "the largest of lengths", values.max(initial=0))
-        return _from_offsets(op, "lengths", np.pad(values.cumsum(dtype=np.int64), (1, 0)), num_rows)
+        return _proved(*by_lengths("Segments.from_lengths", lengths, num_rows))
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike, num_rows: int | None = None) -> "Segments":
         """Groups rows `offsets[i]` up to `offsets[i + 1]` into segment `i`, as CSR does."""
-        op = "Segments.from_offsets"
-        array = _as_vector(op, "offsets", offsets)
-        if array.size == 0:
-            raise ValueError(
-                f"{op}: offsets is empty. Pass num_segments + 1 entries, at least [0]."
-            )
-        return _from_offsets(op, "offsets", array, num_rows)
+        return _proved(*by_offsets("Segments.from_offsets", offsets, num_rows))
 
     @classmethod
     def from_starts(cls, starts: ArrayLike, num_rows: int) -> "Segments":
         """Groups by each segment's first row, as PyTorch's `EmbeddingBag` does."""
-        op = "Segments.from_starts"
-        array, rows = _as_vector(op, "starts", starts), as_size(op, "num_rows", num_rows)
-        if (values := concrete(array)) is not None and not is_symbolic(rows):
-            _check_offsets(op, "starts", values, rows)
-        offsets = jnp.pad(to_int32(array, MAX_ROWS), (0, 1), constant_values=jnp.int32(rows))
-        return _from_offsets(op, "starts", offsets, rows)
+        return _proved(*by_starts("Segments.from_starts", starts, num_rows))
 
     @classmethod
     def from_mask(cls, mask: ArrayLike) -> "Segments":
         """Groups the true entries of each row of a `(batch, tokens)` mask into one segment."""
-        array = read_array("Segments.from_mask", "mask", mask)
+        array = as_mask("Segments.from_mask", mask)
         if array.ndim != 2:
             raise ValueError(
                 f"Segments.from_mask: mask has shape {array.shape}. Pass one of (batch, tokens)."
             )
-        if jnp.issubdtype(array.dtype, jnp.inexact):
-            raise TypeError(
-                f"Segments.from_mask: mask has dtype {array.dtype}. Pass booleans, as in mask > 0."
-            )
-        batch = jnp.arange(array.shape[0], dtype=np.int32)
-        return _proved(where(array.astype(bool), batch[:, None], -1), array.shape[0], 1)
+        xp = np if isinstance(array, np.ndarray) else jnp
+        ids = xp.where(array, xp.arange(array.shape[0], dtype=np.int32)[:, None], np.int32(-1))
+        return _proved(from_host(ids) if xp is np else ids, array.shape[0], 1, is_contiguous=False)
 
     @classmethod
     def from_packed(
@@ -321,46 +337,17 @@ def stored_grouping(segments: Segments, is_hinted: bool) -> tuple[Grouping, int]
     return groups, segments.per_row * segments._is_whole_batch
 
 
-def _proved(ids: jax.Array, num_segments: int, per_row: int = 0) -> Segments:
+def _proved(
+    ids: jax.Array, num_segments: int, per_row: int = 0, is_contiguous: bool = True
+) -> Segments:
     segments = Segments(ids, num_segments, True, per_row)
-    vars(segments)["_is_proved"] = True
+    vars(segments).update(_is_proved=True, _is_contiguous=is_contiguous)
     return segments
 
 
 @jax.jit(static_argnums=1)
 def _marked(ids: jax.Array, size: int) -> jax.Array:
     return where(in_range(ids, size), ids, -1)
-
-
-def _from_offsets(op: str, name: str, offsets: Any, num_rows: Any) -> Segments:
-    values = concrete(offsets)
-    if values is not None and num_rows is None:
-        num_rows = max(int(values[-1]), 0)
-    rows = _required(op, name, num_rows)
-    if values is not None and not is_symbolic(rows):
-        _check_offsets(op, name, values, rows)
-    offsets = to_int32(offsets, MAX_ROWS)
-    if values is None:
-        rising = jnp.all(offsets[:-1] <= offsets[1:])
-        within = (offsets[0] >= 0) & (offsets[-1] <= jnp.int32(rows))
-        message = f"{op}: {name} must describe rows in order, from 0 up to num_rows={rows}."
-        report(message, rising & within)
-    return _proved(_label_rows(offsets, rows), offsets.shape[0] - 1)
-
-
-@jax.jit(static_argnums=1)
-def _label_rows(offsets: jax.Array, rows: int) -> jax.Array:
-    """Clips offsets into order. A row's segment is the number of offsets up to it, less one."""
-    offsets = offsets.clip(0, jnp.int32(rows))
-    if in_plain_jax() and not is_symbolic(offsets.size):  # ONNX has no running max of integers
-        for reach in (2**level for level in range((offsets.size - 1).bit_length())):
-            offsets = jax.lax.max(
-                offsets, jax.lax.pad(offsets[:-reach], np.int32(0), [(reach, 0, 0)])
-            )
-    else:
-        offsets = jax.lax.cummax(offsets)
-    marks = jnp.zeros(rows + 1, np.int32).at[offsets].add(1)
-    return _marked(jnp.cumsum(marks[:-1]) - 1, offsets.size - 1)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -370,46 +357,3 @@ def _argsort(ctx: Context, size: int, ids: jax.Array) -> Results:
         return order, _marked(ids, size)
 
     return meshes.on_mesh(ctx.op, sort, [ids], None, lambda: jax.P(*meshes.partitions(ids)))
-
-
-def _as_vector(op: str, name: str, value: Any) -> Any:
-    array = as_indices(op, name, value)
-    if array.ndim != 1:
-        raise ValueError(f"{op}: {name} has shape {array.shape}. Pass a one-dimensional array.")
-    # On an explicit mesh, a running sum needs the whole vector on each device.
-    sharding = jax.typeof(array).sharding
-    return (
-        jax.reshard(array, sharding.update(spec=jax.P()))
-        if any(sharding.spec.partitions)
-        else array
-    )
-
-
-def _required(op: str, name: str, num_rows: Any) -> int:
-    if num_rows is None:
-        raise ValueError(
-            f"{op}: num_rows=None needs the values of {name}, which are traced here. "
-            "Pass num_rows as a static int."
-        )
-    return as_size(op, "num_rows", num_rows)
-
-
-def _check_not_negative(op: str, name: str, values: np.ndarray) -> None:
-    if (negative := np.flatnonzero(values < 0)).size:
-        at = negative[0]
-        raise ValueError(f"{op}: {name}[{at}] = {values[at]} is negative. Pass 0 or more.")
-
-
-def _check_offsets(op: str, name: str, values: np.ndarray, rows: int) -> None:
-    _check_not_negative(op, name, values)
-    if (falls := np.flatnonzero(values[:-1] > values[1:])).size:
-        at = falls[0]
-        raise ValueError(
-            f"{op}: {name} must not fall, but {name}[{at}] = {values[at]} is followed by "
-            f"{values[at + 1]}. For rows in any order, use Segments.from_ids."
-        )
-    if values.size and values[-1] > rows:
-        raise ValueError(
-            f"{op}: {name} reach row {values[-1]}, which overruns num_rows={rows}. "
-            f"Pass the data's number of rows, and {name} that stay within it."
-        )

@@ -23,6 +23,7 @@ from jaxops._kernels.multilinear import Multilinear
 from jaxops._kernels.normalize import normalized
 from jaxops._kernels.order import Argsort, Rank, Select, SortKernel, Top
 from jaxops._kernels.product import Product
+from jaxops._kernels.shift import Shift
 from jaxops._kernels.softmax import Softmax, SoftmaxJacobian
 from jaxops._kernels.split import MeshAxes, Split
 from jaxops._kernels.variance import Variance, unit_for

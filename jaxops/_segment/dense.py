@@ -9,13 +9,14 @@ import numpy as np
 from jaxops._arguments import ArrayLike, Implementation, Overflow, concrete
 from jaxops._arrays import in_range, is_symbolic, spoil, where
 from jaxops._calls.call import Call, Ids, check_call, check_table
+from jaxops._calls.fills import as_fill
 from jaxops._common import steps
 from jaxops._common.indices import as_slots, may_overflow
 from jaxops._dispatch import Context
 from jaxops._grouping import batches
 from jaxops._kernels import Check, Grouping
 from jaxops._options import Sharding
-from jaxops._segment.places import as_fill, end_rows
+from jaxops._segment.places import end_rows
 from jaxops._sharding import meshes
 
 
@@ -64,7 +65,8 @@ def segment_to_dense(
         max_length = int(lengths.max(initial=0))
     length = call.slots("max_length", max_length)
     static: dict[str, Any] = {"length": length, "checks": _must_check(call, length, overflow)}
-    dense = call.apply(_to_dense, as_fill(call, fill_value), shapes="rows->slots", **static)
+    fill = as_fill(ctx.op, fill_value, call.dtype)
+    dense = call.apply(_to_dense, fill, shapes="rows->slots", **static)
     of_ids = call.on_ids(meshes.of_axes(out_sharding, call.axis, 2))
     return dense, of_ids.apply(_mask, shapes="rows->slots", **static)
 

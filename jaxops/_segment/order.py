@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jaxops._arguments import ArrayLike, Implementation, as_flag
 from jaxops._arrays import identity, is_symbolic, where
 from jaxops._calls.call import Ids, check_call, check_real
+from jaxops._calls.fills import as_fill
 from jaxops._common import steps
 from jaxops._common.dtypes import widen
 from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Rank, Top
 from jaxops._options import Sharding
 from jaxops._segment.argmax import first_winner
-from jaxops._segment.reduction import fill_operand
 
 
 def segment_top_k(
@@ -55,9 +55,9 @@ def segment_top_k(
     check_real(call)
     count = call.slots("k", k)
     largest = as_flag(call.ctx.op, "largest", largest)
-    if fill_value is None:
-        fill_value = identity("max" if largest else "min", call.dtype)
-    fill = fill_operand(call.ctx.op, fill_value, call.dtype)
+    fill = as_fill(
+        ctx.op, fill_value, call.dtype, identity("max" if largest else "min", call.dtype)
+    )
     return call.apply(
         _top_k, fill, shapes="rows->slots", numbers_rows=True, count=count, largest=largest
     )

@@ -1,4 +1,4 @@
-"""Ops on the order in which rows stand: positions, and first and last rows."""
+"""Ops on the order in which rows stand: positions, neighbours, and first and last rows."""
 
 from typing import Literal
 
@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import ArrayLike, Implementation
+from jaxops._arguments import ArrayLike, Implementation, as_int
 from jaxops._arrays import MAX_ROWS, expand, in_range, where
-from jaxops._calls.call import Call, Ids, check_call, check_ids
+from jaxops._calls.call import Ids, check_call, check_ids
+from jaxops._calls.fills import as_fill
 from jaxops._common import steps
 from jaxops._dispatch import Context
-from jaxops._kernels import Grouping, extreme
+from jaxops._grouping.segments import Segments
+from jaxops._kernels import Grouping, Shift, extreme
 from jaxops._options import Sharding
-from jaxops._segment.reduction import fill_operand
 
 
 def segment_positions(
@@ -58,7 +59,7 @@ def segment_first(
     """
     ctx = Context.checked("segment_first", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    return call.apply(end_rows, as_fill(call, fill_value), kind="min")
+    return call.apply(end_rows, as_fill(ctx.op, fill_value, call.dtype), kind="min")
 
 
 def segment_last(
@@ -81,11 +82,51 @@ def segment_last(
     """
     ctx = Context.checked("segment_last", implementation, deterministic, out_sharding)
     call = check_call(ctx, data, segment_ids, num_segments, indices_are_sorted, axis=axis)
-    return call.apply(end_rows, as_fill(call, fill_value), kind="max")
+    return call.apply(end_rows, as_fill(ctx.op, fill_value, call.dtype), kind="max")
 
 
-def as_fill(call: Call, fill_value: object) -> ArrayLike:
-    return fill_operand(call.ctx.op, 0 if fill_value is None else fill_value, call.dtype)
+def segment_shift(
+    data: ArrayLike,
+    segment_ids: Ids,
+    num_segments: int | None = None,
+    *,
+    shift: int = 1,
+    fill_value: ArrayLike = 0,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    deterministic: bool = False,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Gives each row the row `shift` places earlier in its segment, or later if that is negative.
+
+    `shift` is static. Padding is skipped. It gives `fill_value`, as does a row whose segment has no
+    such place. The other arguments are those of `segment_sum`.
+
+    Examples:
+        >>> jaxops.segment_shift(jnp.array([3, 5, 8, 9]), [0, 0, 1, 1], shift=-1, fill_value=-1)
+        Array([ 5, -1,  9, -1], dtype=int32)
+    """
+    ctx = Context.checked("segment_shift", implementation, deterministic, out_sharding)
+    call = check_call(ctx, data, segment_ids, num_segments, axis=axis)
+    return call.apply(
+        _shift,
+        as_fill(ctx.op, fill_value, call.dtype),
+        shapes="rows->rows",
+        shift=as_int(ctx.op, "shift", shift),
+        is_contiguous=isinstance(segment_ids, Segments) and segment_ids._is_contiguous,
+    )
+
+
+def _shift(
+    ctx: Context, x: jax.Array, groups: Grouping, fill: jax.Array, shift: int, is_contiguous: bool
+) -> jax.Array:
+    def moved(rows: jax.Array) -> jax.Array:
+        if shift == 0:
+            return rows
+        kernel = Shift.on(groups, x=rows, count=min(abs(shift), MAX_ROWS), reverse=shift < 0)
+        return kernel.by_slices() if is_contiguous else ctx.run(kernel)[0]
+
+    return where(expand(moved(groups.real()), x.ndim), moved(x), fill.astype(x.dtype))
 
 
 def _positions(ctx: Context, _: jax.Array, groups: Grouping) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxops._arguments import ArrayLike, Implementation, as_array, as_choice, concrete
 from jaxops._arrays import accumulator, exact_divmod, expand, identity, where
 from jaxops._calls.call import Call, Ids, check_call, check_real
+from jaxops._calls.fills import as_fill
 from jaxops._calls.layout import Shapes
 from jaxops._common import steps
 from jaxops._common.dtypes import float_type, widen
@@ -18,7 +19,6 @@ from jaxops._dispatch import Context
 from jaxops._kernels import Grouping, Select
 from jaxops._options import Sharding
 from jaxops._segment.order import sortable
-from jaxops._segment.reduction import fill_operand
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
@@ -90,7 +90,7 @@ def _run_quantile(call: Call, q: object, method: Method, fill_value: object) -> 
     check_real(call)
     levels, dtype = _as_levels(call.ctx.op, q), _result_type(call.dtype, method)
     call.slots("twice the size of q", 2 * levels.size)
-    fill = fill_operand(call.ctx.op, 0 if fill_value is None else fill_value, dtype)
+    fill = as_fill(call.ctx.op, fill_value, dtype)
     shapes: Shapes = "rows->stack" if levels.ndim else "rows->segments"
     return call.apply(_quantile, levels, _as_fractions(levels), fill, shapes=shapes, method=method)
 

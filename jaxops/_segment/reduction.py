@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import Ties, as_choice, concrete, read_array
+from jaxops._arguments import Ties, as_choice
 from jaxops._arrays import exact_divmod, expand, identity, is_symbolic, where, wide_type
 from jaxops._calls.call import Call
+from jaxops._calls.fills import as_fill
 from jaxops._calls.layout import PerRow
 from jaxops._common import steps, vjp
 from jaxops._common.dtypes import as_factor, float_type, widen
@@ -38,15 +39,11 @@ def run_reduction(
     weights: Any = None,
 ) -> jax.Array:
     """Checks `fill_value` and `ties`, and reduces the call's data to a result of `dtype`."""
-    if fill_value is None:
-        fill_value = identity(kind, dtype) if kind in ("max", "min") else 0
-    value = read_array(call.ctx.op, "fill_value", fill_value)
-    fill = _as_fill(call.ctx.op, value, dtype)
+    default = identity(kind, dtype) if kind in ("max", "min") else 0
+    value = as_fill(call.ctx.op, fill_value, dtype, default)
     # A Python number becomes part of the program. A JAX scalar is passed as an operand even where
     # its value is known, since it is likely to change and each value would compile anew.
-    is_operand = isinstance(value, jax.Array)
-    if fill is not None:
-        value = fill.to(dtype)  # as NumPy, which does not tie the call to the scalar's device
+    is_operand = hasattr(fill_value, "__jax_array__") or isinstance(fill_value, jax.Array)
     return call.apply(
         _reduce,
         PerRow(sources),
@@ -55,39 +52,9 @@ def run_reduction(
         shapes="rows->segments" if sources is None else "nodes->segments",
         is_sum=kind == "sum" and not is_operand and value == 0,
         kind=kind,
-        fill=Fill.of(0, dtype) if is_operand else fill,
+        fill=Fill.of(0 if is_operand else value, dtype),
         ties=as_choice(call.ctx.op, "ties", ties, get_args(Ties)),
     )
-
-
-def fill_operand(op: str, fill_value: object, dtype: np.dtype) -> Any:
-    """Checks `fill_value`, for an op that takes it as a scalar operand."""
-    value = read_array(op, "fill_value", fill_value)
-    fill = _as_fill(op, value, dtype)
-    return value if fill is None else fill.to(dtype)
-
-
-def _as_fill(op: str, array: Any, dtype: np.dtype) -> Fill | None:
-    """Checks that `dtype` can hold a known scalar. Returns `None` for a traced one."""
-    if array.ndim:
-        raise ValueError(f"{op}: fill_value has shape {array.shape}. Pass a scalar.")
-    if (values := concrete(array)) is None:
-        return None
-    number = values.item()
-    if isinstance(number, complex):
-        fits = jnp.issubdtype(dtype, jnp.complexfloating)
-    elif jnp.issubdtype(dtype, jnp.inexact):
-        with np.errstate(over="ignore"):
-            return Fill.of(np.array(float(number)).astype(dtype), dtype)
-    else:
-        lowest, highest = identity("max", dtype).item(), identity("min", dtype).item()
-        fits = lowest <= number <= highest and number == int(number)
-    if not fits:
-        raise ValueError(
-            f"{op}: fill_value={number} does not fit the result's dtype {dtype}. "
-            "Pass a value that does, or convert the data."
-        )
-    return Fill.of(number, dtype)
 
 
 def _reduce(

@@ -32,6 +32,7 @@ OPS = (
     "argmin",
     "cumsum",
     "decayed",
+    "shift",
     "argsort",
     "softmax",
     "var",
@@ -92,6 +93,7 @@ def random_program(rng, ops):
     keywords = {
         "top_k": {"k": min(pick(1, 3, 10, 50, 200), most), "largest": pick(True, False)},
         "decayed": {"decay": pick(-1, 0, 1), "reverse": pick(True, False)},
+        "shift": {"shift": pick(1, -1, 3, -40)},
         "rank": {"descending": pick(True, False)},
         "quantile": {"q": pick(0, 0.25, 0.5, 1), "method": pick("linear", "higher", "nearest")},
         "to_dense": {"max_length": min(pick(0, 3, 20), most)},
@@ -169,7 +171,7 @@ def random_inputs(rng, p):
 
 def options_of(p):
     """The keywords that shape the value, and those that shape the gradient."""
-    fills = p.op in ("mean", "max", "min", *reference.CHOOSING, *WEIGHTED)
+    fills = p.op in ("mean", "max", "min", "shift", *reference.CHOOSING, *WEIGHTED)
     forward = {"fill_value": p.fill} if fills else {}
     backward = {"ties": p.ties} if p.kind in ("max", "min") else {}
     return forward | p.keywords, backward | p.keywords

@@ -27,14 +27,14 @@ EVERY_OP = (
 )
 # The ops that sort, and those that depend on the order in which rows stand.
 SORTING = ("top_k", "rank", "quantile", "median")
-PLACING = ("positions", "first", "last", "to_dense", "from_dense")
+PLACING = ("positions", "first", "last", "to_dense", "from_dense", "shift")
 
 # Compiling is the cost of these tests, so costly ones leave out ops that mirror or are part of
 # others (DISTINCT), or keep only one op of each kind (BASIC).
 DISTINCT = (
     *("prod", "mean", "max", "std", "logsumexp", "argmax", "softmax", "log_softmax", "cumsum"),
     *("broadcast", "quantile", "normalize", "dot", "matmul", "gather_sum", "gather_max"),
-    *("decayed", "gather_chunked"),
+    *("decayed", "shift", "gather_chunked"),
 )
 BASIC = ("sum", "max", "softmax", "broadcast", "gather_sum")
 

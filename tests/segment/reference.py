@@ -5,7 +5,7 @@
 
 import numpy as np
 
-PER_ROW = ("normalize", "softmax", "log_softmax", "cumsum", "decayed", "rank")
+PER_ROW = ("normalize", "softmax", "log_softmax", "cumsum", "decayed", "rank", "shift")
 # Ops that only choose rows, and perhaps blend two of them.
 CHOOSING = ("top_k", "quantile", "median", "first", "last", "to_dense")
 
@@ -42,7 +42,7 @@ def value(op, data, ids, num_segments, *, fill_value=None, **options):
         return _chosen_value(op, data, ids, num_segments, fill, options)
     out = np.full((length, *data.shape[1:]), fill, np.float64)
     for segment, rows in members(ids, num_segments).items():
-        result = _value(op, data[rows], **options)
+        result = _value(op, data[rows], fill=fill, **options)
         out[rows if op in PER_ROW else segment] = rows[result] if "arg" in op else result
     return out
 
@@ -191,8 +191,14 @@ def _choices(op, rows, k=None, largest=True, max_length=None, q=0.5, method="lin
     return [(ordered[place : place + 1], part * whole) for place, part in pairs if part]
 
 
-def _value(op, rows, ddof=0, reverse=False, descending=False, decay=None):
+def _value(op, rows, ddof=0, reverse=False, descending=False, decay=None, shift=1, fill=0):
     match op:
+        case "shift":
+            out = np.full_like(rows, fill)
+            for i in range(len(rows)):
+                if 0 <= i - shift < len(rows):
+                    out[i] = rows[i - shift]
+            return out
         case "rank":
             return np.argsort(order(rows, descending), axis=0)
         case "sum" | "prod" | "mean" | "max" | "min" | "argmax" | "argmin":
@@ -220,8 +226,10 @@ def _value(op, rows, ddof=0, reverse=False, descending=False, decay=None):
     raise KeyError(op)
 
 
-def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False, decay=None):
+def _gradient(op, rows, cotangent, ties="split", ddof=0, reverse=False, decay=None, shift=1):
     match op:
+        case "shift":
+            return _value(op, cotangent, shift=-shift)
         case "sum":
             return cotangent
         case "mean":

@@ -13,7 +13,7 @@ from .catalogue import DISTINCT, EVERY_OP, INTEGER, as_function, assert_close, m
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SMOOTH = tuple(name for name in DISTINCT if name not in INTEGER)
-LINEAR = ("sum", "mean", "cumsum", "broadcast", "pool_sum", "pool_mean", "from_dense")
+LINEAR = ("sum", "mean", "cumsum", "broadcast", "pool_sum", "pool_mean", "from_dense", "shift")
 
 
 def reference_derivatives(name, inputs, step=1e-6):

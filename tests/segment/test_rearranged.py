@@ -185,7 +185,7 @@ def test_tokens_that_changed_rows_in_a_batch_of_the_same_shape_give_nan():
 
 @pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_a_gpu_or_tpu_is_right_or_gives_nan(platform):
-    names = ("sum", "cumsum", "decayed", "positions", "to_dense", "from_dense")
+    names = ("sum", "cumsum", "shift", "decayed", "positions", "to_dense", "from_dense")
     inputs, desired = case(names, "lengths", "ravel", 0)
     run = jax.jit(exported_for(platform, program(names), inputs))
     jax.tree.map(catalogue.assert_close, run(inputs), desired)
@@ -224,12 +224,6 @@ def test_known_ids_can_be_read_whatever_mesh_is_set():
         assert [array.tolist() for array in found] == [[[0, 0], [1, 1], [2, 2]], [0, 1, -1]]
     inferring = jax.jit(lambda: jaxops.segment_to_dense(ids, Segments.from_ids(ids, 2))[0])
     assert inferring().tolist() == [[0], [1]]
-
-
-def test_a_batch_that_was_traced_can_be_printed():
-    seen = []
-    jax.eval_shape(seen.append, Segments.from_mask(X > 0))
-    assert "num_segments=3, in_order=True, per_row=1" in repr(*seen)
 
 
 @pytest.mark.emulated

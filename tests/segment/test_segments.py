@@ -169,3 +169,27 @@ def test_num_rows_may_be_a_numpy_integer():
         np.int32([1, 1])
     )
     assert owners(segments) == [0, 1, -1]
+
+
+def test_known_boundaries_compile_nothing(caplog):
+    lengths = jax.device_put(np.int32([5, 0, 72]))
+    with jax.log_compiles():
+        made = [
+            Segments.from_lengths(lengths),
+            Segments.from_offsets([0, 5, 5, 77]),
+            Segments.from_starts(np.uint8([0, 5, 5]), 77),
+            Segments.from_ids([0] * 5 + [2] * 72),
+        ]
+    assert "Compiling" not in caplog.text
+    assert [owners(segments) for segments in made] == [[0] * 5 + [2] * 72] * 4
+
+
+def test_repr():
+    batch, seen = Segments.from_packed([[1, 1, 0], [4, 5, 5]], padding=0), []
+    facts = "num_segments=4, num_rows=6, padding=1, sorted, per_row=2"
+    assert repr(batch) == f"Segments({facts}, ids=[[0 0 -1] [2 3 3]])"
+    jax.eval_shape(seen.append, batch)
+    assert repr(*seen) == f"Segments({facts.replace('padding=1, ', '')}, ids=int32[2,3])"
+    assert repr(jax.tree.map(lambda _: "spec", batch)) == "Segments(num_segments=4, ids='spec')"
+    large = "Segments(num_segments=999, num_rows=999, padding=0, ids=[0 1 2 ... 996 997 998])"
+    assert repr(Segments.from_ids(np.arange(999))) == large

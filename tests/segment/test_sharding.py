@@ -79,7 +79,7 @@ def test_results_that_depend_on_row_order(kind):
     inputs = inputs._replace(weights=np.sign(inputs.weights))
     placed = place(inputs, mesh)
     for names, options in [
-        (("cumsum", "argmin", "rank", "median", "to_dense", "from_dense"), {}),
+        (("cumsum", "shift", "argmin", "rank", "median", "to_dense", "from_dense"), {}),
         (("max", "gather_min"), {"ties": "first"}),
     ]:
         results = catalogue.compiled(names, **options)(placed)

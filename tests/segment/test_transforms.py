@@ -13,8 +13,11 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 GATHERS = ("gather_mean", "gather_max")
 MAPPED = {
-    "data": ((*BASIC, "prod", "argmax", "cumsum", "top_k", "median"), ("x", "table")),
-    "ids": ((*BASIC, "prod", "argmax", "cumsum", "gather_max", "median", "rank"), ("ids",)),
+    "data": ((*BASIC, "prod", "argmax", "cumsum", "shift", "top_k", "median"), ("x", "table")),
+    "ids": (
+        (*BASIC, "prod", "argmax", "cumsum", "shift", "gather_max", "median", "rank"),
+        ("ids",),
+    ),
     "everything": (("mean", "max", "count", "gather_max", "top_k", "to_dense"), Inputs._fields),
     "sources": (GATHERS, ("sources",)),
     "weights": (GATHERS, ("weights",)),

@@ -116,6 +116,13 @@ def _cumsum(k: kernels.Cumsum | kernels.Carry, ctx: Context) -> Results:
     return ffi.unflatten(k, call("cumsum", wide, segments=ffi.all_segments(k), reverse=k.reverse))
 
 
+@register(kernels.Shift, is_faster=lambda k: True)
+def _shift(k: kernels.Shift, ctx: Context) -> Results:
+    attributes = {"segments": ffi.all_segments(k), "count": k.count, "reverse": k.reverse}
+    wide = k.replace(x=k.x.astype(readable(k.x.dtype)))
+    return ffi.unflatten(k, call("shift", wide, None, **attributes))
+
+
 @register(kernels.Argsort, is_faster=lambda k: True)
 def _argsort(k: kernels.Argsort, ctx: Context) -> Results:
     ids = k.ids.reshape(math.prod(k.ids.shape[:-1]), k.ids.shape[-1])

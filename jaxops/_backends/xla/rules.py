@@ -20,7 +20,7 @@ _on_used_rows = used_rows.on_used_rows(used_rows.xla_converts)
 
 XLA.register(kernels.Check)(check.check)
 XLA.register(kernels.Rank, kernels.Top, kernels.Select)(order.within_segments)
-XLA.register(kernels.Cumsum, kernels.Carry)(runs.running_sum)
+XLA.register(kernels.Cumsum, kernels.Carry, kernels.Shift)(runs.along_runs)
 XLA.register(kernels.Matmul)(matmul.rule(XLA))
 XLA.register(kernels.Mean)(compositions.rule(compositions.in_steps, XLA))
 XLA.register(kernels.Variance)(compositions.rule(compositions.variance, XLA))

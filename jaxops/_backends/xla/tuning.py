@@ -41,6 +41,8 @@ GPU_DECAY_BLOCK = 4
 GPU_SUM_BLOCK = 16
 # On a GPU, wide rows are joined in pairs this many times before they go in blocks.
 GPU_PAIRED_LEVELS = 4
+# A shift takes a scan for each place, up to this many. A longer one sorts the ids.
+MOST_SCANS = 16
 # A CPU takes up to this many rows, or blocks, one at a time, which compiles faster.
 LOOPED_ROWS = 256
 LOOPED_BLOCKS = 16_384
