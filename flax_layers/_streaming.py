@@ -6,8 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 import jaxops
-from flax_layers._arguments import read_array
-from jaxops._vision.stream import checked_step
+from jaxops._for_layers import checked_step, read_array
 
 _OP = "StreamingTemporalShift"
 

@@ -1,9 +1,7 @@
 """Checks the settings of the shuffles and shifts, as far as that needs no input."""
 
-from jaxops._arguments import as_int
-from jaxops._vision.folds import read_folds
-from jaxops._vision.layout import read_letters
-from jaxops._vision.pixel import read_settings as check_pixels
+from jaxops._for_layers import as_int, read_folds, read_letters
+from jaxops._for_layers import read_settings as check_pixels
 
 __all__ = ["check_pixels", "check_shift", "check_shuffle"]
 

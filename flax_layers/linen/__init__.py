@@ -1,8 +1,13 @@
 """Flax Linen layers. They are channels-last by default, unlike the functions of `jaxops`."""
 
-from flax_layers.linen._embedding import EmbeddingBag
-from flax_layers.linen._pooling import AttentionPool, SegmentPool, SegmentReduce
-from flax_layers.linen._rows import SegmentDense, SegmentNorm
+from flax_layers.linen._segments import (
+    AttentionPool,
+    EmbeddingBag,
+    SegmentDense,
+    SegmentNorm,
+    SegmentPool,
+    SegmentReduce,
+)
 from flax_layers.linen._vision import (
     ChannelShuffle,
     ChannelUnshuffle,

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 import jaxops
 from flax_layers import _streaming, _vision
-from flax_layers._arguments import Ids, concrete, read_array
+from jaxops._for_layers import Ids, concrete, read_array
 
 
 class ChannelShuffle(nn.Module):

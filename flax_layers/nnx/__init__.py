@@ -1,7 +1,7 @@
 """Flax NNX layers. They are channels-last by default, unlike the functions of `jaxops`.
 
-Each takes the arguments of its namesake in `flax_layers.linen`, where they are described, and
-names its variables alike. Those with parameters also take `rngs`.
+Each takes the arguments of its namesake in `flax_layers.linen`, and names its variables alike.
+Those with parameters also take `rngs`.
 """
 
 try:
@@ -14,9 +14,14 @@ except (AttributeError, ImportError, TypeError) as error:
     ) from error
 
 from flax_layers.nnx._caches import init_caches
-from flax_layers.nnx._embedding import EmbeddingBag
-from flax_layers.nnx._pooling import AttentionPool, SegmentPool, SegmentReduce
-from flax_layers.nnx._rows import SegmentDense, SegmentNorm
+from flax_layers.nnx._segments import (
+    AttentionPool,
+    EmbeddingBag,
+    SegmentDense,
+    SegmentNorm,
+    SegmentPool,
+    SegmentReduce,
+)
 from flax_layers.nnx._vision import (
     ChannelShuffle,
     ChannelUnshuffle,

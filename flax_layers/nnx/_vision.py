@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
 from flax_layers import _streaming, _vision
-from flax_layers._arguments import Ids, Sharding
+from jaxops._for_layers import Ids, Sharding
 
 
 class ChannelShuffle(nnx.Module):

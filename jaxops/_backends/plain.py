@@ -240,6 +240,8 @@ def _read(table: jax.Array, index: jax.Array | None) -> jax.Array:
         return table
     if table.size == 0:
         return jnp.zeros(index.shape + table.shape[1:], table.dtype)
+    if table.shape[0] == 1:
+        return jnp.broadcast_to(table[0], index.shape + table.shape[1:])
     return jnp.asarray(table)[where(in_range(index, table.shape[0]), index, 0)]
 
 
@@ -249,5 +251,7 @@ def _combine(op: Combiner, rows: jax.Array, index: jax.Array | None, size: int) 
     table = jax.lax.full((size, *rows.shape[1:]), identity(op, rows.dtype), rows.dtype)
     if size == 0 or rows.size == 0:
         return table
+    if size == 1:  # a row of a rectangle, which converters prefer to a scatter
+        return getattr(rows, op)(0, keepdims=True).astype(rows.dtype)
     slots = table.at[where(in_range(index, size), index, 0)]
     return getattr(slots, {"sum": "add", "prod": "multiply"}.get(op, op))(rows)

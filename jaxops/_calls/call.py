@@ -90,7 +90,10 @@ class Call(NamedTuple):
                 f"{ctx.op}: num_segments={self.groups.segments} asks for {values} values, above "
                 "the limit of 2^48. Pass fewer segments."
             )
-        call = self.by_ids() if ctx.plain or meshes.unreduced_axes(ctx.out_sharding) else self
+        # `plain_jax` goes row by row only to reduce a rectangle, which then needs no scatter.
+        is_rectangle = self.per_row == 1 and self.groups.order == "proved"
+        flattens = ctx.plain and not (is_rectangle and shapes.endswith("segments"))
+        call = self.by_ids() if flattens or meshes.unreduced_axes(ctx.out_sharding) else self
         layout = Layout(self.axis, shapes, contracts, numbers_rows, call.per_row)
         return apply(ctx, body, tuple(static.items()), layout, self.data, call.groups, *arrays)
 

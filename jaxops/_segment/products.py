@@ -120,21 +120,9 @@ def segment_matmul(
         >>> jaxops.segment_matmul(data, matrices, jnp.array([1, 0])).tolist()
         [[10], [7]]
     """
-    ctx = Context.checked("segment_matmul", implementation, deterministic, out_sharding)
-    return multiply(ctx, data, matrices, segment_ids, precision, preferred_element_type, axis)
-
-
-def multiply(
-    ctx: Context,
-    data: ArrayLike,
-    matrices: ArrayLike,
-    segment_ids: Ids,
-    precision: jax.lax.PrecisionLike,
-    preferred_element_type: DTypeLike | None = None,
-    axis: int = 0,
-) -> jax.Array:
-    """`segment_matmul` under the caller's own name."""
-    op, table = ctx.op, as_array(ctx.op, "matrices", matrices)
+    op = "segment_matmul"
+    ctx = Context.checked(op, implementation, deterministic, out_sharding)
+    table = as_array(op, "matrices", matrices)
     if table.ndim != 3:
         raise ValueError(
             f"{op}: matrices has shape {table.shape}. Pass one matrix a segment, as "

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array
+from jaxops._arguments import ArrayLike, as_array
 from jaxops._arrays import is_symbolic
 from jaxops._grouping.segments import Segments
 from jaxops._vision.clips import read_clips

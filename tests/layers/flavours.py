@@ -1,5 +1,7 @@
 """One interface to the Linen and the NNX layers, so that each test runs on both."""
 
+import itertools
+
 import jax
 import pytest
 from flax import nnx
@@ -7,6 +9,12 @@ from flax import nnx
 import flax_layers
 
 both = pytest.mark.parametrize("flavour", ["linen", "nnx"])
+
+
+def in_turn(name, cases):
+    """Gives costly cases one flavour each, since the two flavours share a layer's `__call__`."""
+    pairs = zip(itertools.cycle(["linen", "nnx"]), cases)
+    return pytest.mark.parametrize(["flavour", name], list(pairs))
 
 
 def create(flavour, name, *args, **kwargs):

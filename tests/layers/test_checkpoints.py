@@ -61,6 +61,7 @@ def through_disk(path, state, like):
         return checkpointer.restore(path / "checkpoint", like)
 
 
+@pytest.mark.slow
 def test_linen_resumes_in_mid_stream(tmp_path):
     _, variables = linen_step(linen_init(0), TOKENS[0])
     restored = through_disk(tmp_path, variables, like=linen_init(1))
@@ -69,6 +70,7 @@ def test_linen_resumes_in_mid_stream(tmp_path):
     np.testing.assert_array_equal(linen_step(restored, TOKENS[1])[0], expected)
 
 
+@pytest.mark.slow
 def test_nnx_resumes_in_mid_stream(tmp_path):
     model, other = NnxModel(0), NnxModel(1)
     nnx_step(model, TOKENS[0])

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxops
 from jaxops import Segments
-from tests.layers.flavours import apply, both, create, initial_params
+from tests.layers.flavours import apply, both, create, in_turn, initial_params
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -101,8 +101,7 @@ def test_a_negative_token_is_padding(flavour):
         assert layer(np.array([[-7, 2, -1]])).tolist() == [[4, -5]]
 
 
-@both
-@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted_mean"])
+@in_turn("mode", ["sum", "mean", "max", "weighted_mean"])
 def test_a_traced_stray_token_makes_its_own_bag_nan(flavour, mode):
     layer = create(flavour, "EmbeddingBag", 2, 1, mode)
     look_up = jax.jit(lambda *bags: apply(layer, *bags, params={"embedding": table}))
@@ -126,9 +125,8 @@ def test_a_stray_token_reaches_an_unreduced_sum():
         np.testing.assert_array_equal(look_up(*bags), [[np.nan], [6]])
 
 
-@both
-def test_a_padding_idx_beyond_the_tokens_dtype_matches_none(flavour):
-    layer = create(flavour, "EmbeddingBag", 258, 1, padding_idx=257)
+def test_a_padding_idx_beyond_the_tokens_dtype_matches_none():
+    layer = create("linen", "EmbeddingBag", 258, 1, padding_idx=257)
     table = np.arange(258, dtype=np.float32)[:, None]
     assert apply(layer, np.ones((1, 2), np.uint8), params={"embedding": table}).tolist() == [[1]]
 
@@ -176,9 +174,8 @@ def test_a_wider_dtype_does_not_copy_the_table(mode, expected, stored):
     assert call(table, TOKENS)[1].tolist() == expected
 
 
-@both
-def test_the_gradient_holds_no_row_per_token(flavour):
-    layer = create(flavour, "EmbeddingBag", 64, 128, padding_idx=0)
+def test_the_gradient_holds_no_row_per_token():
+    layer = create("linen", "EmbeddingBag", 64, 128, padding_idx=0)
     table, tokens = np.ones((64, 128), np.float32), np.zeros((256, 4096), np.int32)
 
     def loss(table, tokens):
@@ -203,19 +200,3 @@ def test_the_gradient_holds_no_row_per_token(flavour):
 def test_bad_inputs_raise(flavour, mode, inputs, keywords, error, message):
     with pytest.raises(error, match=message):
         bag(flavour, mode)(*inputs, **keywords)
-
-
-@both
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ((0, 2), "num_embeddings=0"),
-        ((4, -1), "features=-1"),
-        ((4, 2, "min"), "mode='min'"),
-        ((4, 2, "sum", 4), "padding_idx=4"),
-        ((4, 2, "sum", -5), "padding_idx=-5"),
-    ],
-)
-def test_bad_settings_raise(flavour, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        create(flavour, "EmbeddingBag", *arguments)

@@ -64,8 +64,15 @@ def haiku(propagate):
     return hk.without_apply_rng(hk.transform(layer))
 
 
-@pytest.mark.parametrize("library", [linen, pytest.param(haiku, marks=pytest.mark.slow)])
-def test_parameters_checkpoints_values_and_gradients_are_those_of_the_plain_layer(library):
+@pytest.mark.parametrize(
+    ("library", "sizes"),
+    [
+        (linen, [4]),
+        pytest.param(linen, [None], marks=pytest.mark.slow),
+        pytest.param(haiku, [None, 4], marks=pytest.mark.slow),
+    ],
+)
+def test_parameters_checkpoints_values_and_gradients_are_those_of_the_plain_layer(library, sizes):
     def step(model, parameters):
         def loss(parameters, x):
             return jnp.sin(model.apply(parameters, x, *GRAPH[1:])).sum()
@@ -78,7 +85,7 @@ def test_parameters_checkpoints_values_and_gradients_are_those_of_the_plain_laye
     trained = jax.tree.map(lambda a: a + 0.25, published)
     restored = serialization.from_bytes(fresh, serialization.to_bytes(trained))
     desired = step(library(plain), trained)
-    for chunk_size in (None, 4):
+    for chunk_size in sizes:
         model = library(functools.partial(ours, chunk_size=chunk_size))
         chex.assert_trees_all_close(step(model, restored), desired, rtol=1e-4, atol=1e-5)
 

@@ -7,11 +7,11 @@ from flax import nnx
 
 import jaxops
 from tests.layers.flavours import apply, both, create
-from tests.layers.test_plain import TABLE, TOKENS, WEIGHTS, every_mode, reference
+from tests.layers.test_norm_and_dense import CASES as ROW_CASES
+from tests.layers.test_norm_and_dense import IDS as ROW_IDS
+from tests.layers.test_norm_and_dense import X
+from tests.layers.test_plain_jax import TABLE, TOKENS, WEIGHTS, every_mode, reference
 from tests.layers.test_pooling import IDS, KERNEL, ROWS, attention_reference
-from tests.layers.test_rows import CASES as ROW_CASES
-from tests.layers.test_rows import IDS as ROW_IDS
-from tests.layers.test_rows import X
 from tests.layers.test_vision import CAUSAL, CLIP
 
 pytestmark = pytest.mark.onnx

@@ -1,11 +1,17 @@
-"""The two flavours offer the same layers, and Flax stays optional."""
+"""The two flavours offer the same layers, Flax stays optional, and jaxops stays private."""
 
 import inspect
+import pathlib
+import re
 import subprocess
 import sys
 
+import chex
+import jax
+import numpy as np
 import pytest
 
+import flax_layers
 from flax_layers import linen, nnx
 
 POSITIONAL = {
@@ -22,6 +28,7 @@ POSITIONAL = {
     "SegmentNorm": "features epsilon",
     "SegmentDense": "num_segments in_features features use_bias",
 }
+INFERRED = {"AttentionPool": "in_features", "SegmentNorm": "features"}  # by Linen alone
 
 
 def defaults(function):
@@ -38,11 +45,26 @@ def test_every_layer_is_exported():
 @pytest.mark.parametrize("name", POSITIONAL)
 def test_flavours_take_the_same_arguments(name):
     first, second = getattr(linen, name), getattr(nnx, name)
-    assert defaults(first.__init__) == defaults(second.__init__)
+    inferred = {INFERRED[name]: None} if name in INFERRED else {}
+    assert defaults(first.__init__) == defaults(second.__init__) | inferred
     assert list(defaults(first.__call__).items()) == list(defaults(second.__call__).items())
     order = POSITIONAL[name].split()
     for layer in (first, second):
         assert list(defaults(layer.__init__))[: len(order)] == order
+
+
+@pytest.mark.parametrize("name", INFERRED)
+def test_linen_infers_features_and_makes_the_same_parameters(name, quick_compiles):
+    layers = [getattr(linen, name)(**given) for given in ({}, {INFERRED[name]: 4})]
+    inputs = np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.int32([[0, 0, 1], [1, -1, 0]])
+    start = jax.jit(lambda key: [layer.init_with_output(key, *inputs) for layer in layers])
+    chex.assert_trees_all_equal(*start(jax.random.key(0)), strict=True)
+
+
+def test_the_layers_import_one_private_module_of_jaxops():
+    files = pathlib.Path(flax_layers.__file__).parent.rglob("*.py")
+    found = re.findall(r"jaxops(?:\.| import )(_\w+)", "".join(map(pathlib.Path.read_text, files)))
+    assert set(found) == {"_for_layers"}
 
 
 @pytest.mark.slow

@@ -276,3 +276,28 @@ def check(names, inputs, tolerance=1e-5, **options):
 def stack(trees, join=np.stack):
     """Joins matching leaves of several `Inputs` or results."""
     return jax.tree.map(lambda *leaves: join(leaves), *trees)
+
+
+# The ops that go from rows to segments, and `call` can give a batch.
+ON_RECTANGLES = tuple(
+    name
+    for name in EVERY_OP
+    if name not in (*PER_ROW, *SLOTTED, "gather_chunked") and not name.startswith("pool")
+)
+
+
+def make_rectangle():
+    """Inputs with a row of tokens for each segment and a mask for ids, and the same in one row."""
+    flat = make_inputs()
+    mask = (flat.ids >= 0) & (flat.ids < SEGMENTS) & (np.arange(ROWS) > 2)
+    flat = flat._replace(ids=np.where(mask, np.arange(ROWS, dtype=np.int32) * SEGMENTS // ROWS, -1))
+    flat.x[~mask] = flat.weights[~mask] = np.nan
+
+    def batched(array):
+        return array.reshape(SEGMENTS, -1, *array.shape[1:]) if len(array) == ROWS else array
+
+    return jax.tree.map(batched, flat._replace(ids=mask)), flat
+
+
+def call_on_rectangle(name, inputs):
+    return call(name, inputs._replace(ids=jaxops.Segments.from_mask(inputs.ids)))

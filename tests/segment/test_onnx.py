@@ -54,3 +54,10 @@ def test_segments_from_keys():
 
     keys = np.int32([[4, -2], [-3, 1], [4, -2]])
     np.testing.assert_array_equal(convert(counts, keys)(keys), [[-3, 1], [8, -4], [0, 0]])
+
+
+@pytest.mark.parametrize("name", catalogue.ON_RECTANGLES)
+def test_a_masked_batch(name):
+    inputs, flat = catalogue.make_rectangle()
+    run = convert(lambda *arrays: catalogue.call_on_rectangle(name, Inputs(*arrays)), *inputs)
+    catalogue.assert_close(run(*inputs), catalogue.expected([name], flat)[name][0])

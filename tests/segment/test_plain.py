@@ -85,3 +85,13 @@ def test_second_derivatives_under_vmap():
 def test_native_raises():
     with jaxops.plain_jax(), pytest.raises(ValueError, match=r"segment_sum.*native.*plain_jax"):
         catalogue.call("sum", make_inputs(), implementation="native")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.ON_RECTANGLES)
+def test_a_masked_batch_is_reduced_with_no_scatter(name):
+    inputs, flat = catalogue.make_rectangle()
+    function = jax.jit(functools.partial(catalogue.call_on_rectangle, name))
+    with jaxops.plain_jax():
+        assert not any("scatter" in found for found in primitives(function, inputs))
+        catalogue.assert_close(function(inputs), catalogue.expected([name], flat)[name][0])

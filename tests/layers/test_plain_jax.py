@@ -1,4 +1,4 @@
-"""A rectangular `EmbeddingBag` inside `plain_jax`, where it has a form of its own."""
+"""A rectangular `EmbeddingBag` inside `plain_jax`, where it needs no scatter."""
 
 import jax
 import jax.numpy as jnp

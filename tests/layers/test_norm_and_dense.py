@@ -62,19 +62,15 @@ def test_half_precision_and_a_further_axis_on_an_explicit_mesh(name):
 
 @both
 def test_initial_parameters(flavour):
-    norm = initial_params(create(flavour, "SegmentNorm", 2), X, IDS)
+    layers = create(flavour, "SegmentNorm", 2), create(flavour, "SegmentDense", 9, 2, 500, False)
+    norm, dense = jax.jit(lambda: [initial_params(layer, X, IDS) for layer in layers])()
     assert jax.tree.map(lambda a: a.tolist(), norm) == {"scale": [1, 1], "bias": [0, 0]}
-    dense = initial_params(create(flavour, "SegmentDense", 9, 2, 500, use_bias=False), X, IDS)
     assert list(dense) == ["kernel"] and dense["kernel"].shape == (9, 2, 500)
     np.testing.assert_allclose(np.var(dense["kernel"]), 1 / 2, rtol=0.1)
 
 
 @both
-def test_errors(flavour):
-    with pytest.raises(ValueError, match=r"^SegmentNorm: epsilon=-1 "):
-        create(flavour, "SegmentNorm", 2, -1)
-    with pytest.raises(ValueError, match=r"^SegmentDense: num_segments=0 "):
-        create(flavour, "SegmentDense", 0, 2, 1)
+def test_inputs_that_do_not_fit_the_parameters_raise(flavour):
     arguments, params, *_ = CASES["SegmentDense"]
     with pytest.raises(ValueError, match=r"^SegmentDense: .* 9 segments .* one kernel for each"):
         apply(create(flavour, "SegmentDense", *arguments), X, Segments(IDS, 9), params=params)

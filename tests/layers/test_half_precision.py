@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.layers.flavours import apply, both, create
+from tests.layers.flavours import apply, both, create, in_turn
 
 ROWS = 100_000
 IDS = np.zeros(ROWS, np.int32)
-halves = pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
+halves = in_turn("half", [jnp.float16, jnp.bfloat16])
 
 
 def assert_rounded_once(actual, exact, dtype):
@@ -43,7 +43,6 @@ def attention_reference(kernel, x, cotangent):
     return out, (of_scores * x).sum(), cotangent * weights + of_scores * kernel
 
 
-@both
 @halves
 def test_attention_over_a_long_segment(flavour, half):
     x, kernel = np.resize([0.001, 0.003], (ROWS, 1)).astype(half), np.full((1, 1), 64, half)
@@ -66,12 +65,11 @@ def test_attention_does_not_pass_float32_gradients_through_its_dtype(flavour):
     assert (out.dtype, out.item(), of_kernel.item()) == (jnp.float16, 0, 1e6)
 
 
-@both
 @halves
 def test_the_gradients_of_several_reductions_meet_in_float32(flavour, half):
     layer, x = create(flavour, "SegmentReduce", ("sum", "mean", "max")), np.zeros(4096, half)
     x[0] = 1
-    out, pullback = jax.vjp(lambda x: apply(layer, x, IDS[:4096], 1), x)
+    out, pullback = jax.vjp(jax.jit(lambda x: apply(layer, x, IDS[:4096], 1)), x)
     assert (out.dtype, out.tolist()) == (half, [[1, 2**-12, 1]])
     assert pullback(np.array([[1, 1, -1]], half))[0][0] == 2**-12
 
