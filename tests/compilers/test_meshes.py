@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from benchmarks import compilers, traffic
-from tests.segment.test_xla_partitioner import PROGRAMS, traced
+from tests.segment.sharding.programs import PROGRAMS, traced
 
 pytestmark = pytest.mark.compilers
 

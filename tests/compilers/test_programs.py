@@ -12,6 +12,7 @@ import jaxops
 from benchmarks import compilers
 from tests.segment import catalogue
 from tests.segment.catalogue import EVERY_OP, GATHERS, INTEGER
+from tests.segment.lowering import shaped
 
 from .compiling import cost
 
@@ -21,10 +22,6 @@ ROWS, SEGMENTS, WIDTH = 1_000_000, 100_000, 64
 HUB_LAUNCHES = 5  # what each large sum may take to find its hubs and add in their spare rows
 # The TPU's compiler takes half a minute over a scatter of a million rows.
 TPU_ROWS, TPU_SEGMENTS = 16_384, 2_048
-
-
-def shaped(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def inputs(rows=ROWS, segments=SEGMENTS, width=WIDTH, dtype=np.float32):

@@ -34,7 +34,7 @@ def outcomes(tmp_path, monkeypatch):
 def test_the_pieces_cover_the_tests_and_come_in_order_of_value(capsys):
     assert card.main(["--list"]) == 0
     names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
-    files = {f"tests/{folder}/test_values.py" for folder in ("cuda", "segment")}
+    files = {f"tests/{folder}/test_values.py" for folder in ("cuda", "segment/ops")}
     assert files <= set(names) and set(card.SUITES) <= set(SUITES)
     assert names[:5] == ["time-everyday", "build", "check", "short", "time-pooling"]
     assert names.index("time-models") < names.index("memcheck") < min(map(names.index, files))

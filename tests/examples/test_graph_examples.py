@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.examples.test_vision_examples import run
-from tests.vision.examples import import_example
+from tests.vision.examples import import_example, run
 
 pytestmark = pytest.mark.examples
 

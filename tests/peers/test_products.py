@@ -6,7 +6,7 @@ import pytest
 import jaxops
 from tests.layers.flavours import apply, create
 from tests.peers.test_segment_torch import LENGTHS, NODES, OFFSETS, ROWS, SEGMENTS, assert_same
-from tests.segment.test_products import normal
+from tests.segment.ops.products import normal
 
 pytestmark = [
     pytest.mark.peers,

@@ -11,6 +11,7 @@ from jax import P
 
 import jaxops
 from benchmarks.traffic import collectives
+from tests.segment.meshes import both_kinds, make_mesh
 
 from .test_edgewise import (
     CHUNK,
@@ -26,7 +27,6 @@ from .test_edgewise import (
     program,
     unchunked,
 )
-from .test_sharding import both_kinds, make_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 BY_EDGES = (P("d"), P("d"), {"x": P(), "w": P(), "r": P("d")})
