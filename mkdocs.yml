@@ -65,6 +65,7 @@ nav:
   - Reference:
       - reference/functions.md
       - reference/layers.md
+      - reference/corner-cases.md
       - benchmarks.md
       - benchmark-tables.md
       - contributing.md

@@ -3,11 +3,14 @@
 import fractions
 import functools
 import numbers
+from typing import Literal
 
 import jax
 import numpy as np
 
 from jaxops._arguments import as_choice
+
+ShiftConvention = Literal["paddle", "mit"]
 
 
 def read_folds(

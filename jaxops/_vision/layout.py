@@ -15,6 +15,10 @@ class Layout(NamedTuple):
     description: str
 
     @property
+    def stream_axes(self) -> tuple[int, ...]:
+        return () if self.batch is None else (self.batch,)
+
+    @property
     def frame_axes(self) -> tuple[int, ...]:
         """The `N` and `T` axes, as far as there are any, in the layout's order."""
         return tuple(sorted(axis for axis in (self.batch, self.time) if axis is not None))

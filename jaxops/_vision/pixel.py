@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import math
-from typing import Self
+from typing import Literal, Self
 
 import jax
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_choice, as_int
+from jaxops._arguments import ArrayLike, as_array, as_choice, as_int
 from jaxops._arrays import MAX_ROWS, is_symbolic
 from jaxops._vision.layout import NAMED, Layout, channels_last_hint, read_layout, read_letters
 from jaxops._vision.linear import linear_op
-from jaxops._vision.meshes import unsplit
+from jaxops._vision.meshes import sharded_like
 from jaxops._vision.movement import transpose
 from jaxops._vision.platforms import Platform, find_platform
+
+PixelConvention = Literal["torch", "tensorflow"]
 
 _NEEDS_AXES = (
     "needs one height axis and one width axis. Pass a data_format with one H and one W, such as "
@@ -24,7 +25,7 @@ _NEEDS_AXES = (
 
 
 def pixel_shuffle(
-    x: ArrayLike, factor: int, data_format: str = "NCHW", *, convention: str = "torch"
+    x: ArrayLike, factor: int, data_format: str = "NCHW", *, convention: PixelConvention = "torch"
 ) -> jax.Array:
     """Enlarges an image by spreading each pixel's channels over a square of `factor` pixels a side.
 
@@ -66,7 +67,7 @@ def pixel_shuffle(
 
 
 def pixel_unshuffle(
-    x: ArrayLike, factor: int, data_format: str = "NCHW", *, convention: str = "torch"
+    x: ArrayLike, factor: int, data_format: str = "NCHW", *, convention: PixelConvention = "torch"
 ) -> jax.Array:
     """Undoes `pixel_shuffle` with the same arguments. It is also known as space to depth.
 
@@ -175,7 +176,7 @@ def _pixel_shuffle(move: _Pixels, x: jax.Array) -> jax.Array:
         for axis, names in enumerate(sharding.spec.partitions)
         if names and sizes[axis] % math.prod(sharding.mesh.shape[n] for n in jax.tree.leaves(names))
     ]
-    return _op(move, None, unsplit(x, *uneven))
+    return _op(move, None, sharded_like(x, x, *uneven))
 
 
 def read_settings(op: str, factor: int, data_format: str, convention: str) -> tuple[int, str, str]:

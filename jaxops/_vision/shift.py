@@ -12,7 +12,7 @@ from jaxops._arguments import ArrayLike, as_array
 from jaxops._arrays import is_symbolic
 from jaxops._grouping.segments import Segments
 from jaxops._vision.clips import read_clips
-from jaxops._vision.folds import fold_edges, read_folds
+from jaxops._vision.folds import ShiftConvention, fold_edges, read_folds
 from jaxops._vision.layout import read_layout
 from jaxops._vision.movement import Ids, movement
 from jaxops._vision.platforms import Platform, find_platform
@@ -24,7 +24,7 @@ def temporal_shift(
     shift_ratio: float = 0.25,
     data_format: str = "NCHW",
     *,
-    convention: str = "paddle",
+    convention: ShiftConvention = "paddle",
     causal: bool = False,
     segment_ids: ArrayLike | Segments | None = None,
 ) -> jax.Array:
@@ -74,9 +74,9 @@ def temporal_shift(
     x = as_array(op, "x", x)
     layout = read_layout(op, "x", x.shape, data_format)
     frames, ids, id_axes = read_clips(op, x.shape, layout, seg_num, segment_ids)
-    ratio, convention = read_folds(op, shift_ratio, convention, causal)
-    edges = fold_edges(op, x.shape[layout.channel], ratio, convention, bool(causal))
-    delay = 1 if causal or convention == "paddle" else -1
+    ratio, name = read_folds(op, shift_ratio, convention, causal)
+    edges = fold_edges(op, x.shape[layout.channel], ratio, name, bool(causal))
+    delay = 1 if causal or name == "paddle" else -1
     time = layout.time or 0
     move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, find_platform(x, time))
     return _shift(move, x, ids)

@@ -6,9 +6,8 @@ from typing import Self
 import jax
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array, as_int
+from jaxops._arguments import ArrayLike, as_array, as_int
 from jaxops._vision.layout import channels_last_hint, read_layout
 from jaxops._vision.movement import Ids, movement, transpose
 from jaxops._vision.platforms import Platform, find_platform
@@ -100,7 +99,7 @@ class _Shuffle:
 _shuffle = movement("channel_shuffle")
 
 
-def _check(op: str, x: ArrayLike, groups: int, data_format: str) -> tuple[_Shuffle, ArrayLike]:
+def _check(op: str, x: ArrayLike, groups: int, data_format: str) -> tuple[_Shuffle, jax.Array]:
     x = as_array(op, "x", x)
     layout = read_layout(op, "x", x.shape, data_format)
     groups = as_int(op, "groups", groups, minimum=1)

@@ -1,24 +1,15 @@
 """The causal temporal shift, a frame or a chunk of frames at a time."""
 
-import functools
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxops._arguments import as_array
-from jaxops._autodiff import vary_together
-from jaxops._vision.exchange import Exchange, Flags, exchange
-from jaxops._vision.folds import fold_edges, read_folds
+from jaxops._arguments import ArrayLike, as_array
+from jaxops._vision.exchange import Flags, exchange
+from jaxops._vision.folds import ShiftConvention, fold_edges, read_folds
 from jaxops._vision.layout import Layout, read_layout
-from jaxops._vision.meshes import sharded_like, unsplit
-from jaxops._vision.platforms import find_platform
-
-Array = jax.Array | np.ndarray
-Axes = tuple[int, ...]
+from jaxops._vision.meshes import sharded_like
 
 
 def init_shift_cache(
@@ -26,7 +17,7 @@ def init_shift_cache(
     shift_ratio: float = 0.25,
     *,
     data_format: str,
-    convention: str = "paddle",
+    convention: ShiftConvention = "paddle",
 ) -> jax.Array:
     """Returns the cache with which `temporal_shift_step` starts a clip.
 
@@ -48,10 +39,12 @@ def init_shift_cache(
     op = "init_shift_cache"
     if isinstance(frame, jax.ShapeDtypeStruct):
         frame = jnp.zeros(frame.shape, frame.dtype, device=frame.sharding)
-    frame, layout = _read_frame(op, frame, data_format)
-    fold = _fold(op, frame, layout, shift_ratio, convention)
-    head = lax.slice_in_dim(unsplit(frame, layout.channel, layout.time), 0, fold, 1, layout.channel)
-    if layout.time is not None and frame.shape[layout.time] == 0:
+    array = as_array(op, "frame", frame)
+    layout = read_layout(op, "frame", array.shape, data_format)
+    fold = _fold(op, array, layout, shift_ratio, convention)
+    whole = sharded_like(array, array, layout.channel, layout.time)
+    head = lax.slice_in_dim(whole, 0, fold, axis=layout.channel)
+    if layout.time is not None and array.shape[layout.time] == 0:
         head = jnp.zeros_like(head, shape=_without(head.shape, layout.time))
     elif layout.time is not None:
         head = lax.index_in_dim(head, 0, layout.time, keepdims=False)
@@ -68,18 +61,19 @@ def temporal_shift_step(
 ) -> tuple[jax.Array, jax.Array]:
     """Shifts the next frame, or chunk of frames, of a stream, and caches the last frame's fold.
 
-    Stepping through a clip equals `temporal_shift(..., causal=True)` bit for bit, gradients
-    included. Chunks of any length and single frames can alternate on one cache.
+    Stepping through a clip equals `temporal_shift(..., causal=True)`, gradients included. Chunks
+    of any length and single frames can alternate on one cache.
 
     Args:
         frame: The next frame of each stream, or the next chunk if `data_format` has a `T`.
         cache: The result of `init_shift_cache`, or of the previous step.
         data_format: The layout of `frame`, such as `"NHWC"` or `"NC"`, or `"NTHWC"` for a chunk.
         reset: True starts a new clip. A bool, or one for each row of the `N` axis, applies to the
-            first frame. For a chunk, an array shaped like the `N` and `T` axes, in the layout's
-            order, applies to each frame.
-        active: A bool, or one for each row of the `N` axis. A stream for which it is false is
-            idle: it keeps its cache, whatever its frames and `reset` hold. Ignore its output.
+            first active frame. For a chunk, an array shaped like the `N` and `T` axes, in the
+            layout's order, applies to each frame.
+        active: Shaped as `reset` may be. An inactive frame is neither shifted into the next one
+            nor cached, whatever it and its `reset` hold. With a bool for each frame it comes out
+            as zeros, with no gradient. Otherwise the whole stream is idle: ignore its output.
 
     Returns:
         The shifted frame or chunk, and the cache for the next step.
@@ -114,36 +108,29 @@ def checked_step(
 
     `settings` are a `shift_ratio` and a `convention`. Without them the cache sets the fold.
     """
-    frame, layout = _read_frame(op, frame, data_format)
-    cache = _read_cache(op, fix, cache, frame, layout, settings)
-    rows = () if layout.batch is None else (layout.batch,)
-    reset = _read_flags(op, "reset", reset, frame, layout, layout.frame_axes, rows)
-    active = _read_flags(op, "active", active, frame, layout, rows)
-    move = Exchange(layout.channel, layout.time, find_platform(frame, layout.channel))
-    return _step(move, rows, layout.frame_axes, frame, cache, reset, active)
+    array = as_array(op, "frame", frame)
+    layout = read_layout(op, "frame", array.shape, data_format)
+    if cache is None:
+        raise TypeError(f"{op}: cache is None. {fix}")
+    cache = as_array(op, "cache", cache)
+    _check_cache(op, fix, cache, array, layout, settings)
+    reset = _read_flags(op, "reset", reset, array, layout)
+    return exchange(layout, array, cache, reset, _read_flags(op, "active", active, array, layout))
 
 
-def _read_frame(op: str, frame: ArrayLike, data_format: str) -> tuple[Array, Layout]:
-    frame = as_array(op, "frame", frame)
-    return frame, read_layout(op, "frame", frame.shape, data_format)
-
-
-def _fold(op: str, frame: Array, layout: Layout, shift_ratio: float, convention: str) -> int:
+def _fold(op: str, frame: jax.Array, layout: Layout, shift_ratio: float, convention: str) -> int:
     folds = read_folds(op, shift_ratio, convention, causal=True)
     return fold_edges(op, frame.shape[layout.channel], *folds, causal=True)[0]
 
 
-def _read_cache(
+def _check_cache(
     op: str,
     fix: str,
-    cache: ArrayLike,
-    frame: Array,
+    cache: jax.Array,
+    frame: jax.Array,
     layout: Layout,
     settings: tuple[float, str] | None,
-) -> Array:
-    if cache is None:
-        raise TypeError(f"{op}: cache is None. {fix}")
-    cache = as_array(op, "cache", cache)
+) -> None:
     shape = _without(frame.shape, layout.time)
     axis = _without(tuple(range(frame.ndim)), layout.time).index(layout.channel)
     if settings is not None:
@@ -167,64 +154,31 @@ def _read_cache(
     cached, given = (jax.typeof(array).dtype for array in (cache, frame))
     if cached != given:
         raise TypeError(f"{op}: cache has dtype {cached}, but frame has dtype {given}. {fix}")
-    return cache
 
 
 def _read_flags(
-    op: str, name: str, flags: ArrayLike | None, frame: Array, layout: Layout, *choices: Axes
-) -> Array | None:
-    """Returns one bool, or bools that lie along one of the choices of the frame's axes."""
+    op: str, name: str, flags: ArrayLike | None, frame: jax.Array, layout: Layout
+) -> Flags:
+    """Returns one bool, one for each stream, or one for each frame."""
     if flags is None:
         return None
-    flags = as_array(op, name, flags)
-    if flags.dtype != np.bool_:
-        raise TypeError(f"{op}: {name} has dtype {flags.dtype}. Pass a bool or an array of bools.")
+    array = as_array(op, name, flags)
+    if array.dtype != np.bool_:
+        raise TypeError(f"{op}: {name} has dtype {array.dtype}. Pass a bool or an array of bools.")
+    choices = layout.stream_axes, layout.frame_axes
     shapes = {axes: tuple(frame.shape[axis] for axis in axes) for axes in choices if axes}
-    if flags.ndim and flags.shape not in shapes.values():
+    if array.ndim and array.shape not in shapes.values():
         ways = ["one bool"]
-        for axes, shape in reversed(shapes.items()):
+        for axes, shape in shapes.items():
             letters = " and ".join("T" if axis == layout.time else "N" for axis in axes)
             ways.append(f"shape {shape} for the {letters} {'axes' if len(axes) > 1 else 'axis'}")
         hint = " For one bool a stream, name the N axis." if layout.batch is None else ""
         raise ValueError(
-            f"{op}: {name} has shape {flags.shape}, which does not fit {layout.description}. "
+            f"{op}: {name} has shape {array.shape}, which does not fit {layout.description}. "
             f"Pass {', or '.join(ways)}.{hint}"
         )
-    return flags
+    return array
 
 
 def _without(values: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return tuple(value for i, value in enumerate(values) if i != axis)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _step(
-    move: Exchange,
-    rows: Axes,
-    frames: Axes,
-    frame: jax.Array,
-    cache: jax.Array,
-    reset: jax.Array | None,
-    active: jax.Array | None,
-) -> tuple[jax.Array, jax.Array]:
-    # Gather the channel and time axes: the devices may not divide a fold, and a cache is one frame.
-    whole = unsplit(frame, move.channel, move.time)
-    time = () if move.time is None else (move.time,)
-    cache = sharded_like(lax.expand_dims(cache, time), whole)
-
-    def expanded(flags: jax.Array | None, shape: Sequence[int], axes: Axes) -> jax.Array | None:
-        if flags is None:
-            return None
-        return sharded_like(lax.broadcast_in_dim(flags, shape, axes[: flags.ndim]), whole)
-
-    fold = [cache.shape[i] if i == move.channel else size for i, size in enumerate(frame.shape)]
-    first, each = (None, reset) if reset is not None and reset.ndim > len(rows) else (reset, None)
-    *flags, whole, cache = vary_together(
-        expanded(first, cache.shape, rows),
-        expanded(each, fold, frames),
-        expanded(active, cache.shape, rows),
-        whole,
-        cache,
-    )
-    out, cache = exchange(move, Flags(*flags), (whole, cache))
-    return sharded_like(out, frame), lax.squeeze(cache, time)

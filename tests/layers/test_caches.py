@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 from flax_layers import linen
 from flax_layers.nnx import StreamingTemporalShift, TemporalShift, init_caches
-from tests.vision.test_sharding import make_mesh
+from tests.vision.reference import make_mesh
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

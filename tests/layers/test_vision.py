@@ -96,10 +96,14 @@ def test_reset_starts_a_new_clip_in_the_chosen_rows(flavour):
 
 
 @both
-def test_a_stream_takes_chunks_of_any_length_and_waits_for_idle_rows(flavour):
+def test_a_stream_takes_chunks_of_any_length_and_skips_what_is_not_active(flavour):
     step = stream(flavour, FRAMES[:2], shift_ratio=1, data_format="TNC")
     assert step(FRAMES[:2])[..., 0].tolist() == [[0, 0], [10, 110]]
     step(FRAMES[2:], None, np.array([True, False]))
+    assert step(FRAMES[:2])[..., 0].tolist() == [[30, 120], [10, 110]]
+    active = np.array([[False, True], [True, False]])
+    chunk = np.where(active[..., None], FRAMES[1:], np.nan)
+    assert step(chunk, None, active)[..., 0].tolist() == [[0, 120], [20, 0]]
     assert step(FRAMES[:2])[..., 0].tolist() == [[30, 120], [10, 110]]
 
 

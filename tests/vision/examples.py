@@ -1,10 +1,12 @@
-"""Runs the example scripts, and imports them for tests of their parts."""
+"""Runs the example scripts, and imports them and the manual's code for tests of their parts."""
 
+import ast
 import importlib
 import pathlib
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -15,6 +17,17 @@ def import_example(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
         return importlib.import_module(name)
+
+
+def definitions(page):
+    """The imports, functions and classes of a page of the manual, without running its examples."""
+    path = EXAMPLES.parent / "docs" / page
+    tree = ast.parse("".join(re.findall(r"(?ms)^```python\n(.*?)^```", path.read_text())))
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
+    tree.body = [node for node in tree.body if isinstance(node, kinds)]
+    module = types.ModuleType(path.stem)
+    exec(compile(tree, str(path), "exec"), vars(module))
+    return module
 
 
 def run(name, *arguments):

@@ -4,6 +4,9 @@ import itertools
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
+
+COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 
 
 def shuffle(x, groups, axis):
@@ -55,6 +58,11 @@ def pixel_shuffle(x, factor, data_format, convention="torch"):
 
 def normal(shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def make_mesh(**types):
+    devices = np.reshape(jax.devices("cpu")[:4], (4,) if len(types) == 1 else (2, 2))
+    return Mesh(devices, tuple(types), axis_types=tuple(types.values()))
 
 
 def with_gradient(function):

@@ -17,13 +17,14 @@ from jaxops import Segments, temporal_shift
 from jaxops._vision.platforms import Platform
 from tests.vision.catalogue import aimed
 from tests.vision.reference import (
+    COLLECTIVES,
     assert_same_bits,
+    make_mesh,
     normal,
     random_bits,
     shift_each_clip,
     with_gradient,
 )
-from tests.vision.test_sharding import COLLECTIVES, make_mesh
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -99,7 +99,7 @@ def test_shift(changes, error, message):
         ({"data_format": "TC"}, ValueError, r"cache has shape \(2, 2\).*have shape \(fold\)"),
         ({"active": np.ones(2, int)}, TypeError, "active has dtype int"),
         ({"active": zeros(3, dtype=bool)}, ValueError, r"active has shape \(3,\).*shape \(2,\)"),
-        (CHUNK | {"active": zeros(2, 3, dtype=bool)}, ValueError, r"active has shape \(2, 3\)"),
+        (CHUNK | {"active": zeros(3, 2, dtype=bool)}, ValueError, r"active has shape \(3, 2\)"),
         (CHUNK | {"reset": zeros(3, 2, dtype=bool)}, ValueError, r"\(2, 3\) for the N and T axes"),
         (CHUNK | {"cache": zeros(2, 3, 2)}, ValueError, r"have shape \(2, fold\)"),
         ({"reset": 1}, TypeError, "reset has dtype int"),

@@ -130,6 +130,22 @@ def test_chunks_with_resets_and_idle_streams(ratio, frames):
     assert_same_bits(kept, np.where(active[:, None], clip[:, -1, :fold], cache))
 
 
+@pytest.mark.parametrize("frames", [3, "T"])
+def test_chunks_with_inactive_frames(frames):
+    def step(chunk, cache, active):
+        with jaxops.plain_jax():
+            return jaxops.temporal_shift_step(chunk, cache, data_format="NTC", active=active)
+
+    chunk = np.float32([[[1, 1], [np.nan] * 2, [3, 3]], [[np.nan] * 2, [5, 5], [np.nan] * 2]])
+    arrays = chunk, np.float32([[8], [9]]), chunk[..., 0] > 0
+    (length,) = jax.export.symbolic_shape(frames) if frames == "T" else (frames,)
+    shapes = (2, length, 2), (2, 1), (2, length)
+    model = convert(step, *map(jax.ShapeDtypeStruct, shapes, (array.dtype for array in arrays)))
+    out, kept = run(model, *arrays)
+    assert out.tolist() == [[[8, 1], [0, 0], [1, 3]], [[0, 0], [9, 5], [0, 0]]]
+    assert kept.tolist() == [[3], [5]]
+
+
 @pytest.mark.parametrize("convention", ["torch", "tensorflow"])
 @pytest.mark.parametrize("factor", [2, 3])
 def test_pixel_shuffle_with_a_symbolic_batch(convention, factor):

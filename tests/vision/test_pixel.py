@@ -15,8 +15,14 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops import pixel_shuffle, pixel_unshuffle
 from tests.vision import reference
-from tests.vision.reference import assert_same_bits, normal, random_bits, with_gradient
-from tests.vision.test_sharding import COLLECTIVES, make_mesh
+from tests.vision.reference import (
+    COLLECTIVES,
+    assert_same_bits,
+    make_mesh,
+    normal,
+    random_bits,
+    with_gradient,
+)
 
 # Two sets of values, and where a factor of 3 puts them.
 SMALL = normal((2, 4, 4, 2, 36))

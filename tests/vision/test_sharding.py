@@ -8,24 +8,18 @@ import chex
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops._vision.platforms import Platform
 from tests.vision import reference
 from tests.vision.catalogue import SHAPE, aimed, every_op, one_of_each
-from tests.vision.reference import assert_same_bits, normal
+from tests.vision.reference import COLLECTIVES, assert_same_bits, make_mesh, normal
 
 pytestmark = pytest.mark.slow
 
-COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 X, Y = normal((2, *SHAPE))
-
-
-def make_mesh(**types):
-    devices = np.reshape(jax.devices("cpu")[:4], (4,) if len(types) == 1 else (2, 2))
-    return Mesh(devices, tuple(types), axis_types=tuple(types.values()))
 
 
 def check(op, call, mesh, spec):
