@@ -128,7 +128,7 @@ def _results(suite: str, args: argparse.Namespace, skipped: dict[str, str]) -> I
         ]
         prepared = harness.prepare([list(filter(chosen, cell.contestants())) for cell in cells])
         for cell, lanes in zip(cells, prepared, strict=True):
-            if entries := harness.measure(lanes, cell.tolerances, args.seconds):
+            if entries := harness.measure(lanes, cell.tolerances, cell.effort * args.seconds):
                 yield Result(suite, workload.name, workload.shape, cell.op, entries)
             machine.release_memory()
 

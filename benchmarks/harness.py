@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,11 +33,13 @@ class Cell:
         contestants: Makes the data, when first asked, and returns who competes on it.
         tolerances: For the value and for the gradients, relative to the largest magnitude nearby.
             `None` where the contestants work on different data.
+        effort: Multiplies the seconds for which it is timed, where a few percent matter.
     """
 
     op: str
     contestants: Callable[[], list[Contestant]]
     tolerances: tuple[float, float] | None = (1e-3, 1e-3)
+    effort: float = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +99,8 @@ def measure(
     """
     _check(lanes, tolerances)
     for _ in range(ROUNDS):
-        for lane in lanes:
+        # In a fixed order, each contestant would always inherit the same one's caches and pages.
+        for lane in random.sample(lanes, len(lanes)):
             if lane.program and _needs_more(lane, lanes, seconds):
                 with lane.guard():
                     lane.samples += _turn(lane.program, lane.first_call, seconds / ROUNDS)

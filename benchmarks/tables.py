@@ -30,6 +30,7 @@ TITLES = {
     "onnx": "Shuffle and shift in onnxruntime",
     "packed": "Temporal shift with ids",
     "pixel": "Pixel shuffle",
+    "blocks": "Shuffle and shift inside blocks",
     "small": "Small inputs",
     "calls": "Kinds of call",
     "sweep": "Seeded sweep of calls",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Workload
 from benchmarks.suites import (
+    blocks,
     calls,
     devices,
     embedding,
@@ -46,9 +47,10 @@ SUITES: dict[str, Callable[[float], Iterator[Workload]]] = {
     "onnx": vision.converted,
     "packed": vision.packed,
     "pixel": vision.pixel,
+    "blocks": blocks.workloads,
     "small": pooling.small_inputs,
     "calls": calls.chosen,
     "sweep": calls.sweep,
     "scaling": scaling.workloads,
 }
-WITHOUT_KERNELS = {"shuffle", "shift", "onnx", "packed", "pixel"}
+WITHOUT_KERNELS = {"shuffle", "shift", "onnx", "packed", "pixel", "blocks"}

@@ -47,10 +47,10 @@ def converted(scale: float) -> Iterator[Workload]:
         problem = Problem((noise(shape, 0),))
         if groups:
             ours = functools.partial(jaxops.channel_shuffle, groups=groups, data_format=layout)
-            theirs = functools.partial(_transposed, groups, layout)
+            theirs = functools.partial(transposed, groups, layout)
         else:
             ours = functools.partial(_shifted, layout)
-            theirs = functools.partial(_concatenated, jnp, layout)
+            theirs = functools.partial(concatenated, jnp, layout)
         return [problem.in_onnx("jaxops", ours, "ours"), problem.in_onnx("by hand", theirs, "peer")]
 
     for (n, c, h, w), groups in [*SHUFFLES.items(), (SHIFTS[0], None), (SHIFTS[1], None)]:
@@ -101,7 +101,7 @@ def _workload(
     return Workload(f"{c}x{h}x{w}", f"batch {n}, {detail}", cells)
 
 
-def _transposed(groups: int, layout: str, x: Any) -> Any:
+def transposed(groups: int, layout: str, x: Any) -> Any:
     axis = layout.index("C")
     split = x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :])
     return split.swapaxes(axis, axis + 1).reshape(x.shape)
@@ -111,7 +111,7 @@ def _shifted(layout: str, x: jax.Array) -> jax.Array:
     return jaxops.temporal_shift(x, FRAMES, RATIO, layout)
 
 
-def _concatenated(library: Any, layout: str, x: Any) -> Any:
+def concatenated(library: Any, layout: str, x: Any) -> Any:
     """The shift by hand, where `library` is `jnp` or `torch`."""
     clips, axis = x.reshape(-1, FRAMES, *x.shape[1:]), layout.index("C") + 1
     fold = int(clips.shape[axis] * RATIO)
@@ -127,7 +127,7 @@ def _concatenated(library: Any, layout: str, x: Any) -> Any:
 def _shuffles(groups: int, problem: Problem, layout: str) -> list[Contestant]:
     shape, axis = problem.inputs[0].shape, layout.index("C")
     order = np.arange(shape[axis]).reshape(groups, -1).T.ravel()
-    transpose = functools.partial(_transposed, groups, layout)
+    transpose = functools.partial(transposed, groups, layout)
 
     def built_in(x: Any) -> Any:
         return _in_torch_layout(lambda x: torch.channel_shuffle(x, groups), x, layout)
@@ -167,9 +167,9 @@ def _shifts(problem: Problem, layout: str) -> list[Contestant]:
 
     return [
         problem.in_jax("jaxops", functools.partial(_shifted, layout), role="ours"),
-        problem.in_jax("jnp concatenate", functools.partial(_concatenated, jnp, layout)),
+        problem.in_jax("jnp concatenate", functools.partial(concatenated, jnp, layout)),
         problem.in_torch("torch slicing", slicing),
-        problem.in_torch("torch cat", functools.partial(_concatenated, torch, layout)),
+        problem.in_torch("torch cat", functools.partial(concatenated, torch, layout)),
         problem.in_paddle(
             "paddle",
             lambda x: paddle.nn.functional.temporal_shift(x, FRAMES, RATIO, data_format=layout),
