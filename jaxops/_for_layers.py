@@ -18,7 +18,7 @@ from jaxops._options import Options, Sharding
 from jaxops._segment.pool import PoolType
 from jaxops._segment.products import as_precision
 from jaxops._sharding.meshes import of_axes
-from jaxops._vision.folds import read_folds
+from jaxops._vision.folds import ShiftConvention, read_folds
 from jaxops._vision.layout import read_letters
-from jaxops._vision.pixel import read_settings
+from jaxops._vision.pixel import PixelConvention, read_settings
 from jaxops._vision.stream import checked_step

@@ -1,143 +1,73 @@
-"""The layers that shuffle channels and pixels, and shift channels in time."""
+"""The vision layers' fields in Linen, and the cache of the streaming one."""
 
 import flax.linen as nn
 import jax
-from jax.typing import ArrayLike
 
-import jaxops
-from flax_layers import _streaming, _vision
-from jaxops._for_layers import Ids, concrete, read_array
+from flax_layers import _vision
+from jaxops._for_layers import ArrayLike, PixelConvention, ShiftConvention, concrete, read_array
 
 
-class ChannelShuffle(nn.Module):
-    """Interleaves groups of channels, as `jaxops.channel_shuffle` does.
-
-    Examples:
-        >>> ChannelShuffle(2).apply({}, jnp.arange(6)[None]).tolist()
-        [[0, 3, 1, 4, 2, 5]]
-
-    Attributes:
-        groups: The number of groups. It must divide the channels.
-        data_format: The layout of the input.
-    """
+class ChannelShuffle(_vision.ChannelShuffle, nn.Module):
+    __doc__ = _vision.ChannelShuffle.__doc__
 
     groups: int
     data_format: str = "channels_last"
 
     def __post_init__(self) -> None:
-        _vision.check_shuffle("ChannelShuffle", self.groups, self.data_format)
+        _vision.check_groups(self)
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.channel_shuffle(x, self.groups, self.data_format)
 
-
-class ChannelUnshuffle(nn.Module):
-    """Undoes a `ChannelShuffle` with the same arguments.
-
-    Examples:
-        >>> ChannelUnshuffle(2).apply({}, jnp.array([[0, 3, 1, 4, 2, 5]])).tolist()
-        [[0, 1, 2, 3, 4, 5]]
-    """
+class ChannelUnshuffle(_vision.ChannelUnshuffle, nn.Module):
+    __doc__ = _vision.ChannelUnshuffle.__doc__
 
     groups: int
     data_format: str = "channels_last"
 
     def __post_init__(self) -> None:
-        _vision.check_shuffle("ChannelUnshuffle", self.groups, self.data_format)
+        _vision.check_groups(self)
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.channel_unshuffle(x, self.groups, self.data_format)
 
-
-class PixelShuffle(nn.Module):
-    """Trades channels for height and width, as `jaxops.pixel_shuffle` does.
-
-    Examples:
-        >>> PixelShuffle(2).apply({}, jnp.ones((1, 5, 5, 12))).shape
-        (1, 10, 10, 3)
-
-    Attributes:
-        factor: How many times higher and wider the result is. Its square must divide the channels.
-        data_format: The layout of the input.
-        convention: `"torch"` or `"tensorflow"`: the order of the channels.
-    """
+class PixelShuffle(_vision.PixelShuffle, nn.Module):
+    __doc__ = _vision.PixelShuffle.__doc__
 
     factor: int
     data_format: str = "channels_last"
-    convention: str = "torch"
+    convention: PixelConvention = "torch"
 
     def __post_init__(self) -> None:
-        _vision.check_pixels("PixelShuffle", self.factor, self.data_format, self.convention)
+        _vision.check_pixels(self)
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.pixel_shuffle(x, self.factor, self.data_format, convention=self.convention)
 
-
-class PixelUnshuffle(nn.Module):
-    """Undoes a `PixelShuffle` with the same arguments.
-
-    Examples:
-        >>> PixelUnshuffle(2).apply({}, jnp.ones((1, 10, 10, 3))).shape
-        (1, 5, 5, 12)
-    """
+class PixelUnshuffle(_vision.PixelUnshuffle, nn.Module):
+    __doc__ = _vision.PixelUnshuffle.__doc__
 
     factor: int
     data_format: str = "channels_last"
-    convention: str = "torch"
+    convention: PixelConvention = "torch"
 
     def __post_init__(self) -> None:
-        _vision.check_pixels("PixelUnshuffle", self.factor, self.data_format, self.convention)
+        _vision.check_pixels(self)
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.pixel_unshuffle(x, self.factor, self.data_format, convention=self.convention)
 
-
-class TemporalShift(nn.Module):
-    """Moves some channels by one frame, as `jaxops.temporal_shift` does.
-
-    Examples:
-        >>> clip = jnp.array([[[10, 11, 12, 13], [20, 21, 22, 23]]])
-        >>> TemporalShift(data_format="NTC").apply({}, clip).tolist()
-        [[[0, 21, 12, 13], [10, 0, 22, 23]]]
-
-    Attributes:
-        seg_num: Frames in a clip. Required unless the layout has a `T` or the call has ids.
-        shift_ratio: The share of the channels in each fold, from 0 to 0.5, or to 1 if `causal`.
-        data_format: The layout of the input.
-        convention: `"paddle"` or `"mit"`: the direction and rounding of the folds.
-        causal: Take only from the past, so that `StreamingTemporalShift` can replace the layer.
-    """
+class TemporalShift(_vision.TemporalShift, nn.Module):
+    __doc__ = _vision.TemporalShift.__doc__
 
     seg_num: int | None = None
     shift_ratio: float = 0.25
     data_format: str = "channels_last"
-    convention: str = "paddle"
+    convention: ShiftConvention = "paddle"
     causal: bool = False
 
     def __post_init__(self) -> None:
-        _vision.check_shift(
-            "TemporalShift",
-            self.seg_num,
-            self.shift_ratio,
-            self.data_format,
-            self.convention,
-            self.causal,
-        )
+        _vision.check_shift(self, self.seg_num, self.causal)
         super().__post_init__()
 
-    def __call__(self, x: ArrayLike, segment_ids: Ids | None = None) -> jax.Array:
-        """Shifts clips. `segment_ids` names each frame's clip, if they are packed or padded."""
-        settings = self.seg_num, self.shift_ratio, self.data_format
-        return jaxops.temporal_shift(
-            x, *settings, convention=self.convention, causal=self.causal, segment_ids=segment_ids
-        )
 
-
-class StreamingTemporalShift(nn.Module):
+class StreamingTemporalShift(_vision.Stream, nn.Module):
     """`TemporalShift(causal=True)` by frames or chunks. Its state is the `"cache"` collection.
 
     `init` leaves zeros. Each `apply` advances the cache. It needs one, unless `reset=True`.
@@ -158,24 +88,17 @@ class StreamingTemporalShift(nn.Module):
 
     shift_ratio: float = 0.25
     data_format: str = "channels_last"
-    convention: str = "paddle"
+    convention: ShiftConvention = "paddle"
 
     def __post_init__(self) -> None:
-        _vision.check_shift(
-            "StreamingTemporalShift",
-            None,
-            self.shift_ratio,
-            self.data_format,
-            self.convention,
-            True,
-        )
+        _vision.check_shift(self, None, causal=True)
         super().__post_init__()
 
     @nn.compact
     def __call__(
         self, frame: ArrayLike, reset: ArrayLike | None = None, active: ArrayLike | None = None
     ) -> jax.Array:
-        """Shifts a frame or chunk. `reset` starts a new clip; a row that is not `active` waits."""
+        """Shifts a frame or chunk. `reset` starts a new clip; what is not `active` is skipped."""
         if not self.is_mutable_collection("cache"):
             raise ValueError(
                 'StreamingTemporalShift: the "cache" collection is immutable, so the stream cannot '
@@ -189,14 +112,14 @@ class StreamingTemporalShift(nn.Module):
             )
         fold = self.variable("cache", "fold", self._new_cache, frame, reset)
         restart = "Pass the cache of this layer's init, or none and reset=True to start a stream."
-        out, advanced = _streaming.step(self, frame, fold.value, reset, active, restart)
+        out, advanced = _vision.step(self, restart, frame, fold.value, reset, active)
         if not self.is_initializing():
             fold.value = advanced
         return out
 
     @nn.nowrap
     def _new_cache(self, frame: ArrayLike, reset: ArrayLike | None) -> jax.Array:
-        op, cache = "StreamingTemporalShift", _streaming.new_cache(self, frame)
+        op, cache = "StreamingTemporalShift", _vision.new_cache(self, frame)
         flags = None if reset is None else concrete(read_array(op, "reset", reset))
         if self.is_initializing() or (flags is not None and flags.all()):
             return cache

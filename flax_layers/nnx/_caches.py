@@ -36,45 +36,47 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
     # The other arguments stay as they are, so that the model can branch on them.
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
-    count = len(_streaming_layers(model))
-    sizes: dict[int, Any] = {}
-    repeated: set[int] = set()
+    streaming = _streaming_layers(model)
+    sizes: dict[str, Any] = {}
+    repeated: set[str] = set()
 
-    def trace(storing: Container[int]) -> None:
+    def trace(storing: Container[str]) -> None:
         """Finds the sizes. Only the layers in `storing` are given their cache while it runs."""
         called: list[StreamingTemporalShift] = []
 
-        def on_call(number: int, layer: StreamingTemporalShift, cache: jax.Array) -> None:
+        def on_call(path: str, layer: StreamingTemporalShift, cache: jax.Array) -> None:
             # A transformation calls a copy of the layer, which only a stored cache leads back from.
             if layer.fold is not None or any(layer is other for other in called):
-                repeated.add(number)
+                repeated.add(path)
             called.append(layer)
-            sizes.setdefault(number, jax.typeof(cache))
-            if number in storing:
+            sizes.setdefault(path, jax.typeof(cache))
+            if path in storing:
                 layer.fold = nnx.Cache(cache)
 
-        def call(state: nnx.State, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        def call(state: nnx.State, arrays: dict[int, jax.Array]) -> dict[str, jax.Array]:
             copy: Any = nnx.merge(graph, state, copy=True)
             layers = _streaming_layers(copy)
-            for number, layer in enumerate(layers):
-                layer.fold, layer._on_start = None, functools.partial(on_call, number)
+            for path, layer in layers.items():
+                layer.fold, layer._on_start = None, functools.partial(on_call, path)
             inputs = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
             args, kwargs = nnx.clone(jax.tree.unflatten(tree, inputs))
             copy(*args, **kwargs)
-            return {i: layer.fold[...] for i, layer in enumerate(layers) if layer.fold is not None}
+            return {
+                path: layer.fold[...] for path, layer in layers.items() if layer.fold is not None
+            }
 
         sizes.update(jax.eval_shape(call, state, shapes))
 
     try:  # A cache that is stored in its layer gains the axes of every vmap and scan around it.
-        trace(range(count))
+        trace(streaming)
     except (TypeError, ValueError):  # A loop's carry and a cond refuse a new variable.
         trace(())  # which raises again if the model itself is at fault
-        for number in range(count):
+        for path in streaming:
             with contextlib.suppress(TypeError, ValueError):
-                trace((number,))
+                trace((path,))
     if repeated:
         raise ValueError(
-            f"init_caches: the model calls the streaming layer {_path(model, min(repeated))} "
+            f"init_caches: the model calls the streaming layer {min(repeated)} "
             "twice, but it holds one cache. Give each place in the model a layer of its own. If "
             "the calls are a loop over frames, call that layer's init_cache instead."
         )
@@ -83,18 +85,16 @@ def init_caches(model: nnx.Module, /, *args: Any, **kwargs: Any) -> None:
             f"init_caches: this call of {type(model).__name__} reaches no StreamingTemporalShift, "
             "so nothing would stream. Put one in the place of each TemporalShift(causal=True)."
         )
-    for number, layer in enumerate(_streaming_layers(model)):
-        if (fold := sizes.get(number)) is not None:
+    for path, layer in streaming.items():
+        if (fold := sizes.get(path)) is not None:
             # With no mesh set there are no devices to place it on, and the first step will.
             sharding = None if jax.sharding.get_abstract_mesh().empty else fold.sharding
             layer.fold = nnx.Cache(jnp.zeros(fold.shape, fold.dtype, out_sharding=sharding))
 
 
-def _streaming_layers(model: nnx.Module) -> list[StreamingTemporalShift]:
-    return [node for _, node in nnx.iter_graph(model) if isinstance(node, StreamingTemporalShift)]
-
-
-def _path(model: nnx.Module, number: int) -> str:
-    layer = _streaming_layers(model)[number]
-    path = next(path for path, node in nnx.iter_graph(model) if node is layer)
-    return ".".join(map(str, ("model", *path)))
+def _streaming_layers(model: nnx.Module) -> dict[str, StreamingTemporalShift]:
+    return {
+        ".".join(map(str, ("model", *path))): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, StreamingTemporalShift)
+    }

@@ -1,124 +1,69 @@
-"""The layers that shuffle channels and pixels, and shift channels in time."""
+"""The vision layers' constructors in NNX, and the cache of the streaming one."""
 
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-import jaxops
-from flax_layers import _streaming, _vision
-from jaxops._for_layers import Ids, Sharding
+from flax_layers import _vision
+from jaxops._for_layers import ArrayLike, PixelConvention, Sharding, ShiftConvention
 
 
-class ChannelShuffle(nnx.Module):
-    """Interleaves `groups` groups of channels, as `jaxops.channel_shuffle` does.
-
-    Examples:
-        >>> ChannelShuffle(2)(jnp.arange(6)[None]).tolist()
-        [[0, 3, 1, 4, 2, 5]]
-    """
+class ChannelShuffle(_vision.ChannelShuffle, nnx.Module):
+    __doc__ = _vision.ChannelShuffle.__doc__
 
     def __init__(self, groups: int, data_format: str = "channels_last") -> None:
-        _vision.check_shuffle("ChannelShuffle", groups, data_format)
-        self.groups = groups
-        self.data_format = data_format
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.channel_shuffle(x, self.groups, self.data_format)
+        self.groups, self.data_format = groups, data_format
+        _vision.check_groups(self)
 
 
-class ChannelUnshuffle(nnx.Module):
-    """Undoes a `ChannelShuffle` with the same arguments.
-
-    Examples:
-        >>> ChannelUnshuffle(2)(jnp.array([[0, 3, 1, 4, 2, 5]])).tolist()
-        [[0, 1, 2, 3, 4, 5]]
-    """
+class ChannelUnshuffle(_vision.ChannelUnshuffle, nnx.Module):
+    __doc__ = _vision.ChannelUnshuffle.__doc__
 
     def __init__(self, groups: int, data_format: str = "channels_last") -> None:
-        _vision.check_shuffle("ChannelUnshuffle", groups, data_format)
-        self.groups = groups
-        self.data_format = data_format
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.channel_unshuffle(x, self.groups, self.data_format)
+        self.groups, self.data_format = groups, data_format
+        _vision.check_groups(self)
 
 
-class PixelShuffle(nnx.Module):
-    """Trades channels for `factor` times the height and width, as `jaxops.pixel_shuffle` does.
-
-    Examples:
-        >>> PixelShuffle(2)(jnp.ones((1, 5, 5, 12))).shape
-        (1, 10, 10, 3)
-    """
+class PixelShuffle(_vision.PixelShuffle, nnx.Module):
+    __doc__ = _vision.PixelShuffle.__doc__
 
     def __init__(
-        self, factor: int, data_format: str = "channels_last", convention: str = "torch"
+        self, factor: int, data_format: str = "channels_last", convention: PixelConvention = "torch"
     ) -> None:
-        _vision.check_pixels("PixelShuffle", factor, data_format, convention)
-        self.factor = factor
-        self.data_format = data_format
-        self.convention = convention
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.pixel_shuffle(x, self.factor, self.data_format, convention=self.convention)
+        self.factor, self.data_format, self.convention = factor, data_format, convention
+        _vision.check_pixels(self)
 
 
-class PixelUnshuffle(nnx.Module):
-    """Undoes a `PixelShuffle` with the same arguments.
-
-    Examples:
-        >>> PixelUnshuffle(2)(jnp.ones((1, 10, 10, 3))).shape
-        (1, 5, 5, 12)
-    """
+class PixelUnshuffle(_vision.PixelUnshuffle, nnx.Module):
+    __doc__ = _vision.PixelUnshuffle.__doc__
 
     def __init__(
-        self, factor: int, data_format: str = "channels_last", convention: str = "torch"
+        self, factor: int, data_format: str = "channels_last", convention: PixelConvention = "torch"
     ) -> None:
-        _vision.check_pixels("PixelUnshuffle", factor, data_format, convention)
-        self.factor = factor
-        self.data_format = data_format
-        self.convention = convention
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return jaxops.pixel_unshuffle(x, self.factor, self.data_format, convention=self.convention)
+        self.factor, self.data_format, self.convention = factor, data_format, convention
+        _vision.check_pixels(self)
 
 
-class TemporalShift(nnx.Module):
-    """Moves some channels by one frame, as `jaxops.temporal_shift` does.
-
-    Examples:
-        >>> clip = jnp.array([[[10, 11, 12, 13], [20, 21, 22, 23]]])
-        >>> TemporalShift(data_format="NTC")(clip).tolist()
-        [[[0, 21, 12, 13], [10, 0, 22, 23]]]
-    """
+class TemporalShift(_vision.TemporalShift, nnx.Module):
+    __doc__ = _vision.TemporalShift.__doc__
 
     def __init__(
         self,
         seg_num: int | None = None,
         shift_ratio: float = 0.25,
         data_format: str = "channels_last",
-        convention: str = "paddle",
+        convention: ShiftConvention = "paddle",
         causal: bool = False,
     ) -> None:
-        _vision.check_shift("TemporalShift", seg_num, shift_ratio, data_format, convention, causal)
-        self.seg_num = seg_num
-        self.shift_ratio = shift_ratio
-        self.data_format = data_format
-        self.convention = convention
-        self.causal = causal
-
-    def __call__(self, x: ArrayLike, segment_ids: Ids | None = None) -> jax.Array:
-        """Shifts clips. `segment_ids` names each frame's clip, if they are packed or padded."""
-        settings = self.seg_num, self.shift_ratio, self.data_format
-        return jaxops.temporal_shift(
-            x, *settings, convention=self.convention, causal=self.causal, segment_ids=segment_ids
-        )
+        self.seg_num, self.shift_ratio, self.data_format = seg_num, shift_ratio, data_format
+        self.convention, self.causal = convention, causal
+        _vision.check_shift(self, seg_num, causal)
 
 
-class StreamingTemporalShift(nnx.Module):
+class StreamingTemporalShift(_vision.Stream, nnx.Module):
     """`TemporalShift(causal=True)` by frames or chunks, with its state in an `nnx.Cache`.
 
     Examples:
@@ -135,14 +80,10 @@ class StreamingTemporalShift(nnx.Module):
         self,
         shift_ratio: float = 0.25,
         data_format: str = "channels_last",
-        convention: str = "paddle",
+        convention: ShiftConvention = "paddle",
     ) -> None:
-        _vision.check_shift(
-            "StreamingTemporalShift", None, shift_ratio, data_format, convention, True
-        )
-        self.shift_ratio = shift_ratio
-        self.data_format = data_format
-        self.convention = convention
+        self.shift_ratio, self.data_format, self.convention = shift_ratio, data_format, convention
+        _vision.check_shift(self, None, causal=True)
         self.fold: nnx.Cache[jax.Array] | None = nnx.data(None)
 
     def init_cache(
@@ -157,14 +98,14 @@ class StreamingTemporalShift(nnx.Module):
         On an explicit mesh, give the frames' `sharding` if the cache is to be a scan's carry.
         """
         frame = jnp.zeros(frame_shape, dtype, out_sharding=sharding)
-        self.fold = nnx.Cache(_streaming.new_cache(self, frame))
+        self.fold = nnx.Cache(_vision.new_cache(self, frame))
 
     def __call__(
         self, frame: ArrayLike, reset: ArrayLike | None = None, active: ArrayLike | None = None
     ) -> jax.Array:
-        """Shifts a frame or chunk. `reset` starts a new clip; a row that is not `active` waits."""
+        """Shifts a frame or chunk. `reset` starts a new clip; what is not `active` is skipped."""
         if self._on_start:
-            self._on_start(self, _streaming.new_cache(self, frame))
+            self._on_start(self, _vision.new_cache(self, frame))
             return jnp.asarray(frame)
         if self.fold is None:
             raise ValueError(
@@ -172,6 +113,6 @@ class StreamingTemporalShift(nnx.Module):
                 "init_caches(model, frame), or this layer's init_cache(frame.shape, frame.dtype)."
             )
         restart = "Call init_caches(model, frame), or init_cache, to start a new stream."
-        out, fold = _streaming.step(self, frame, self.fold[...], reset, active, restart)
+        out, fold = _vision.step(self, restart, frame, self.fold[...], reset, active)
         self.fold.set_value(fold)
         return out

@@ -91,18 +91,18 @@ def temporal_shift_step(
         [20 31 32 33]
     """
     fix = "Make it with init_shift_cache from a frame like this one."
-    return checked_step("temporal_shift_step", fix, frame, cache, data_format, reset, active)
+    return checked_step("temporal_shift_step", fix, None, frame, cache, data_format, reset, active)
 
 
 def checked_step(
     op: str,
     fix: str,
+    settings: tuple[float, str] | None,
     frame: ArrayLike,
     cache: ArrayLike,
     data_format: str,
     reset: ArrayLike | None,
     active: ArrayLike | None,
-    settings: tuple[float, str] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`temporal_shift_step` under the caller's own name. `fix` says how to get a fitting cache.
 

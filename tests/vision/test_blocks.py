@@ -19,7 +19,7 @@ def test_padding_frames_change_no_statistic_result_or_gradient():
     )
     graph, parameters, statistics = nnx.split(block, nnx.Param, ...)
     parameters = jax.tree.map(lambda like: normal(like.shape), parameters)
-    statistics = jax.tree.map(lambda like: np.zeros(like.shape, np.float32), statistics)
+    statistics = jax.tree.map(lambda like: jax.numpy.zeros(like.shape), statistics)
 
     def loss(parameters, x, real):
         block = nnx.merge(graph, parameters, statistics, copy=True)
