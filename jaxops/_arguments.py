@@ -54,6 +54,13 @@ def read_array(op: str, name: str, value: Any) -> Any:
     return array
 
 
+def spells_array(node: Any) -> bool:
+    """Whether this is a list or tuple of numbers, or a list of such. Others are pytrees."""
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return np.isscalar(node[0]) or (isinstance(node, list) and spells_array(node[0]))
+
+
 def fits_jax(array: Any) -> bool:
     """Whether an array survives conversion. Without `jax_enable_x64`, integers keep 32 bits."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:

@@ -66,22 +66,14 @@ class EdgeFunction:
         It is not traced yet, so a function that has only a `custom_vjp` can pass through here on
         its way to `transposed`.
         """
-
-        def call(*arrays: jax.Array) -> Results:
-            restricted, primals, tangents = self._restricted(inputs, outputs, arrays)
-            return jax.jvp(restricted, primals, tangents)[1]
-
+        call = self._derivative(lambda f, x, t: jax.jvp(f, x, t)[1], inputs, outputs)
         given = self.inputs + tuple(self.inputs[i] for i in inputs)
         made, origin = tuple(self.outputs[i] for i in outputs), (self, inputs, outputs)
         return dataclasses.replace(self, call=call, inputs=given, outputs=made, origin=origin)
 
     def pullback(self, inputs: Sequence[int], outputs: Sequence[int]) -> "EdgeFunction":
         """The cotangents of `inputs`, from all inputs followed by the cotangents of `outputs`."""
-
-        def call(*arrays: jax.Array) -> Results:
-            restricted, primals, cotangents = self._restricted(inputs, outputs, arrays)
-            return jax.vjp(restricted, *primals)[1](cotangents)
-
+        call = self._derivative(lambda f, x, g: jax.vjp(f, *x)[1](g), inputs, outputs)
         given = self.inputs + tuple(self.outputs[i] for i in outputs)
         made, effects = tuple(self.inputs[i] for i in inputs), self.effects
         if self.has_custom_vjp:
@@ -107,25 +99,22 @@ class EdgeFunction:
 
         def call(*arrays: jax.Array) -> Results:
             own = (a if is_mapped else a[0] for a, is_mapped in zip(arrays, mapped, strict=True))
-            return jax.vmap(self.call, tuple(0 if is_mapped else None for is_mapped in mapped))(
-                *own
-            )
+            return jax.vmap(self.call, [0 if is_mapped else None for is_mapped in mapped])(*own)
 
-        given = (
-            port.batched(size if m else 1) for port, m in zip(self.inputs, mapped, strict=True)
-        )
+        given = map(Port.batched, self.inputs, [size if is_mapped else 1 for is_mapped in mapped])
         made = tuple(port.batched(size) for port in self.outputs)
         return dataclasses.replace(self, call=call, inputs=tuple(given), outputs=made, origin=None)
 
-    def _restricted(
-        self, inputs: Sequence[int], outputs: Sequence[int], arrays: Results
-    ) -> tuple[Callable[..., Results], list[jax.Array], list[jax.Array]]:
-        """`call` from `inputs` to `outputs`, those inputs, and the arrays after all its own."""
+    def _derivative(self, mode: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
+        """Applies `mode` to `call` from `inputs` to `outputs`, those inputs, and further arrays."""
         count = len(self.inputs)
 
-        def restricted(*moved: jax.Array) -> Results:
-            changes = dict(zip(inputs, moved, strict=True))
-            results = self.call(*(changes.get(i, a) for i, a in enumerate(arrays[:count])))
-            return [results[i] for i in outputs]
+        def call(*arrays: jax.Array) -> Results:
+            def restricted(*moved: jax.Array) -> Results:
+                changes = dict(zip(inputs, moved, strict=True))
+                results = self.call(*(changes.get(i, a) for i, a in enumerate(arrays[:count])))
+                return [results[i] for i in outputs]
 
-        return restricted, [arrays[i] for i in inputs], list(arrays[count:])
+            return mode(restricted, [arrays[i] for i in inputs], list(arrays[count:]))
+
+        return call

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxops._arrays import accumulator, flat_index, is_symbolic
-from jaxops._backends.indexing import loop_carry_dtype, take
-from jaxops._dispatch import Context
+from jaxops._backends import cpu
+from jaxops._backends.indexing import loop_carry_dtype, scatter, take
+from jaxops._dispatch import Context, registry
 from jaxops._edges.function import EdgeFunction, Port
-from jaxops._edges.sums import Sums
-from jaxops._kernels import Grouping, Results, Sortedness, broadcast
+from jaxops._kernels import Grouping, Results, Sortedness, broadcast, total
 
 Shape = tuple[int, ...]
 
@@ -73,7 +73,7 @@ def compute(
     is_empty = edges == 0 or 0 in (batch := loop.batch(types))
     length = 0 if is_empty else loop.chunk_length(edges, math.prod(batch))
     pairs = zip(loop.function.outputs, loop.shapes, strict=True)
-    outputs = [_Output(loop, port, shape, length) for port, shape in pairs]
+    outputs = [_Output(loop, port, shape, length, axis) for port, shape in pairs]
     kinds = ["edge", "edge", *(port.kind for port in ports)]
 
     def hold(kind: str, array: jax.Array) -> jax.Array:
@@ -128,11 +128,7 @@ class _Output(NamedTuple):
     port: Port
     shape: Shape
     length: int
-
-    @property
-    def axis(self) -> int:
-        """The number of batch axes."""
-        return self.loop.function.inputs[0].like.ndim - 1
+    axis: int  # the number of batch axes
 
     def start(self) -> Any:
         dtype, axis = self.port.like.dtype, self.axis
@@ -142,26 +138,48 @@ class _Output(NamedTuple):
         if self.port.kind == "edge":
             rows = jax.core.max_dim(rows, self.length)
             return jnp.zeros((*before, rows, *after), loop_carry_dtype(dtype))
-        return Sums.zeros((math.prod(before) * rows, *after), accumulator(dtype))
+        table = jnp.zeros((math.prod(before) * rows, *after), accumulator(dtype))
+        return [table, jnp.full(table.shape[0], -1, np.int32)]
 
     def add(self, state: Any, rows: jax.Array, places: dict[str, jax.Array]) -> Any:
         kind, axis = self.port.kind, self.axis
         if kind == "shared":
             return state + rows.astype(state.dtype)
         if kind == "edge":
-            return lax.dynamic_update_slice_in_dim(
-                state, rows.view(state.dtype), places[kind], axis
-            )
+            bits = rows.view(state.dtype)
+            return lax.dynamic_update_slice_in_dim(state, bits, places[kind], axis)
         index = jnp.broadcast_to(places[kind], rows.shape[: axis + 1])
         order = self.loop.order if kind == "target" and axis == 0 else "unknown"
         index, rows = flat_index(index, self.shape[: axis + 1]), lax.collapse(rows, 0, axis + 1)
-        return state.add(self.loop.ctx, index, rows, order)
+        return list(_add_rows(self.loop.ctx, order, *state, index, rows))
 
     def finish(self, state: Any) -> jax.Array:
         if self.port.kind == "edge":
             rows = lax.slice_in_dim(state, 0, self.shape[self.axis], axis=self.axis)
             return rows.view(self.port.like.dtype)
-        return state if self.port.kind == "shared" else state.table.reshape(self.shape)
+        return state if self.port.kind == "shared" else state[0].reshape(self.shape)
+
+
+def _add_rows(ctx: Context, order: Sortedness, *arrays: jax.Array) -> Results:
+    """Adds rows into a table in place, at a cost that does not depend on the table's size.
+
+    Rows with the same index are summed first. So a hub takes one addition for each chunk, which
+    keeps it accurate, and no two additions race. An index of -1 adds nothing. The directory has an
+    entry for each row of the table, which is -1 between calls.
+    """
+    table, directory, index, rows = arrays
+    groups = Grouping(ids=index, segments=index.size, order=order)
+    if not jnp.issubdtype(table.dtype, jnp.inexact):  # these sums are exact in any order
+        return scatter("sum", table, index, rows), directory
+    if ctx.devices == 1 and registry.choose(total(groups, rows), ctx) is cpu.CPU:
+        return cpu.add_rows(table, directory, index, rows.astype(table.dtype))
+    numbers = jnp.arange(index.size, dtype=np.int32)
+    directory = scatter("max", directory, index, numbers)
+    last = jnp.where(index < 0, -1, take(directory, index))
+    (sums,) = ctx.run(total(groups.replace_keeping_order(ids=last), rows, dtype=table.dtype))
+    index = jnp.where(last == numbers, index, -1 - numbers)
+    table = scatter("sum", table, index, sums, unique_indices=True)
+    return table, scatter("min", directory, index, jnp.full_like(index, -1), unique_indices=True)
 
 
 def _rows(ctx: Context, table: jax.Array, index: jax.Array) -> jax.Array:

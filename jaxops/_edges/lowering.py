@@ -6,7 +6,7 @@ The function, whose types may name the mesh as the caller saw it, runs under `vm
 """
 
 import functools
-import math
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +20,7 @@ from jaxops._arrays import is_symbolic, keeping_64_bits
 from jaxops._edges.function import Port
 from jaxops._edges.loop import Loop, Shape, compute
 from jaxops._kernels import Results
+from jaxops._sharding.meshes import devices_along
 
 Names = tuple[str, ...]
 
@@ -53,14 +54,14 @@ def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
     if not (names := sum(split, ())) or (typed.empty and function.named_axes):
         return compute(loop, operands, functools.partial(_call, loop), lambda f: f, operands)
 
-    def spec(kind: str, shape: Shape) -> list[Names]:
-        """The mesh axes that split each axis of an array. Tables and rows stay whole."""
+    def spec(kind: str, shape: Shape) -> jax.P:
+        """Tables and rows stay whole, and so does an array that the batch shares."""
         own = [split[i] if size == shape[i] else () for i, size in enumerate(batch)]
-        own += split[-1:] * (kind == "edge")
-        return own + [()] * (len(shape) - len(own))
+        return jax.P(*own, *split[-1:] * (kind == "edge"))
 
-    def local(shape: Shape, spec: list[Names]) -> Shape:
-        return tuple(n // _count(mesh, axes) for n, axes in zip(shape, spec, strict=True))
+    def local(shape: Shape, spec: jax.P) -> Shape:
+        pairs = itertools.zip_longest(shape, spec.partitions)
+        return tuple(size // devices_along(mesh.shape, axes) for size, axes in pairs)
 
     by_device = jax.P(names)
 
@@ -72,20 +73,20 @@ def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
         return mapped(lambda *arrays: _stacked(f(*jax.tree.map(lambda a: a[0], arrays))))
 
     def summed(results: Results) -> Results:
-        over = (tuple(name for name in names if name not in sum(own, ())) for own in made)
+        over = (tuple(n for n in names if n not in jax.tree.leaves(own.partitions)) for own in made)
         return [jax.lax.psum(a[0], axes) for a, axes in zip(results, over, strict=True)]
 
     kinds = ["edge", "edge", *(port.kind for port in function.inputs)]
     given = [spec(kind, array.shape) for kind, array in zip(kinds, operands, strict=True)]
     made = list(map(spec, (port.kind for port in function.outputs), loop.shapes))
     types = [_bare(a).update(local(a.shape, own)) for a, own in zip(operands, given, strict=True)]
-    ctx = loop.ctx.replace(devices=loop.ctx.devices // _count(mesh, names))
+    ctx = loop.ctx.replace(devices=loop.ctx.devices // devices_along(mesh.shape, names))
     own = loop._replace(ctx=ctx, shapes=tuple(map(local, loop.shapes, made)))
     with jax.sharding.use_abstract_mesh(mesh):
-        stacks = mapped(_stacked, (_partition_specs(given),))(list(operands))
+        stacks = mapped(_stacked, (given,))(list(operands))
         call = functools.partial(_call, loop, devices=names)
         results = compute(own, types, call, on_each_device, stacks)
-        return mapped(summed, out_specs=_partition_specs(made))(results)
+        return mapped(summed, out_specs=made)(results)
 
 
 def _split(loop: Loop, mesh: AbstractMesh, sizes: Shape) -> list[Names]:
@@ -99,18 +100,10 @@ def _split(loop: Loop, mesh: AbstractMesh, sizes: Shape) -> list[Names]:
     for name in mesh.axis_names:
         if name not in (*mesh.manual_axes, *loop.function.named_axes) and mesh.shape[name] > 1:
             for i, size in enumerate(sizes[:-1] if name in loop.idle_axes else sizes):
-                if size % _count(mesh, (*split[i], name)) == 0:
+                if size % devices_along(mesh.shape, (*split[i], name)) == 0:
                     split[i] += (name,)
                     break
     return split
-
-
-def _count(mesh: AbstractMesh, names: Names) -> int:
-    return math.prod(mesh.shape[name] for name in names)
-
-
-def _partition_specs(specs: list[list[Names]]) -> list[jax.P]:
-    return [jax.P(*(axes or None for axes in spec)) for spec in specs]
 
 
 def _stacked(tree: Any) -> Any:
@@ -150,11 +143,9 @@ def _rewritten(change: Callable[[Any], Any], node: Any) -> Any:
             is_same = all(map(operator.is_, params.values(), eqn.params.values()))
             eqns.append(change(eqn if is_same else eqn.replace(params=params)))
         return node if all(map(operator.is_, eqns, node.eqns)) else node.replace(eqns=eqns)
-    if (
-        isinstance(node, ClosedJaxpr)
-        and (inner := _rewritten(change, node.jaxpr)) is not node.jaxpr
-    ):
-        return node.replace(jaxpr=inner)
+    if isinstance(node, ClosedJaxpr):
+        inner = _rewritten(change, node.jaxpr)
+        return node if inner is node.jaxpr else node.replace(jaxpr=inner)
     if type(node) is tuple and node and isinstance(node[0], Jaxpr | ClosedJaxpr):
         return tuple(_rewritten(change, branch) for branch in node)
     return node

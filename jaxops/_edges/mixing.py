@@ -225,7 +225,10 @@ def _name(maker: Any) -> str | None:
 
 def _of_constant(value: Any) -> _State:
     def differs(axis: int) -> bool:
-        return not isinstance(value, np.ndarray) or bool((value != value.take([0], axis)).any())
+        if not isinstance(value, np.ndarray):
+            return True
+        # Bits are compared, so that rows of NaN count as equal.
+        return value.tobytes() != value.take([0] * value.shape[axis], axis).tobytes()
 
     sizes = enumerate(np.shape(value))
     return frozenset(_Mark("closure", i, n) for i, n in sizes if n not in (0, 1) and differs(i))

@@ -5,12 +5,14 @@ from typing import Any, Literal
 
 import jax
 
-from jaxops._arguments import Implementation, as_choice, as_flag, as_int
+from jaxops._arguments import Implementation, as_array, as_choice, as_flag, as_int, spells_array
+from jaxops._arrays import MAX_ROWS
 from jaxops._calls.call import Ids
+from jaxops._common.indices import as_size
 from jaxops._dispatch import Context
-from jaxops._edges.graph import Graph, check_graph
-from jaxops._edges.running import map_edges
-from jaxops._grouping.segments import Segments
+from jaxops._edges.running import KINDS, Graph, map_edges
+from jaxops._grouping.segments import Segments, as_segments, stored_grouping
+from jaxops._kernels import Grouping
 from jaxops._options import Sharding
 from jaxops._sharding import meshes
 
@@ -75,8 +77,8 @@ def gather_map_reduce(
             f"{op}: num_segments is required, since inferring it would drop the last segments if "
             "they have no edge. Pass it (for message passing, the number of nodes), or Segments."
         )
-    graph = check_graph(op, sources, targets, num_segments, source_data, target_data, edge_data)
-    return _checked(ctx, fn, graph, kind, chunk_size, initializing)
+    graph = _check_graph(op, sources, targets, num_segments, source_data, target_data, edge_data)
+    return map_edges(ctx, fn, graph, kind, *_check_options(ctx, fn, chunk_size, initializing))
 
 
 def gather_map(
@@ -104,18 +106,11 @@ def gather_map(
         Array([0.25, 4.  , 0.  ], dtype=float32)
     """
     ctx = Context.checked("gather_map", implementation, deterministic, out_sharding)
-    graph = check_graph(ctx.op, sources, targets, None, source_data, target_data, edge_data)
-    return _checked(ctx, fn, graph, None, chunk_size, initializing)
+    graph = _check_graph(ctx.op, sources, targets, None, source_data, target_data, edge_data)
+    return map_edges(ctx, fn, graph, None, *_check_options(ctx, fn, chunk_size, initializing))
 
 
-def _checked(
-    ctx: Context,
-    fn: object,
-    graph: Graph,
-    reduce: str | None,
-    chunk_size: object,
-    initializing: object,
-) -> Any:
+def _check_options(ctx: Context, fn: Any, chunk_size: Any, initializing: Any) -> tuple[Any, bool]:
     if not callable(fn):
         raise TypeError(
             f"{ctx.op}: fn must be a function, got {fn!r:.80}. Pass one of (source_rows, "
@@ -127,4 +122,54 @@ def _checked(
             "add up their parts of this op. Pass a sharding without unreduced axes."
         )
     size = None if chunk_size is None else as_int(ctx.op, "chunk_size", chunk_size, minimum=1)
-    return map_edges(ctx, fn, graph, reduce, size, as_flag(ctx.op, "initializing", initializing))
+    return size, as_flag(ctx.op, "initializing", initializing)
+
+
+def _check_graph(op: str, sources: Ids, targets: Ids, num_segments: Any, *trees: Any) -> Graph:
+    read = (_read(op, f"{kind}_data", tree) for kind, tree in zip(KINDS, trees, strict=True))
+    data, shapes = zip(*read, strict=True)
+    starts = _as_index(op, "source", sources, shapes[0], None)
+    ends = _as_index(op, "target", targets, shapes[1], num_segments)
+    edges = ends.ids.shape
+    if starts.ids.shape != edges:
+        raise ValueError(
+            f"{op}: sources of shape {starts.ids.shape} do not match targets of shape {edges}. "
+            "Pass one of each per edge."
+        )
+    for leaf, shape in shapes[2].items():
+        if shape[: len(edges)] != edges:
+            raise ValueError(
+                f"{op}: {leaf} has shape {shape}, but the edges have shape {edges}. Pass a row for "
+                "each edge, and let fn close over anything that all edges share."
+            )
+    return Graph(starts, ends, data)
+
+
+def _read(op: str, name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns a pytree of arrays, and the shape of each by its name in an error."""
+    leaves, structure = jax.tree.flatten_with_path(tree, spells_array)
+    names = [name + jax.tree_util.keystr(path) for path, _ in leaves]
+    arrays = [as_array(op, own, leaf) for own, (_, leaf) in zip(names, leaves, strict=True)]
+    shapes = {own: array.shape for own, array in zip(names, arrays, strict=True)}
+    return jax.tree.unflatten(structure, arrays), shapes
+
+
+def _as_index(op: str, end: str, index: Ids, shapes: dict[str, Any], size: Any) -> Grouping:
+    """Without a table of these `shapes` or a `size`, only a negative index is out of range."""
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) > 1 or () in lengths:
+        listed = ", ".join(f"{leaf} has shape {shape}" for leaf, shape in shapes.items())
+        raise ValueError(
+            f"{op}: the leaves of {end}_data must all have the same number of rows, but {listed}. "
+            "Pass a row for each node, and let fn close over anything that all nodes share."
+        )
+    rows = as_size(op, f"the number of rows of {end}_data", *lengths.pop()) if shapes else MAX_ROWS
+    if size is None and not isinstance(index, Segments):
+        size = rows
+    found = as_segments(op, index, size, f"{end}s")
+    if shapes and rows != found.num_segments:
+        raise ValueError(
+            f"{op}: {end}_data has {rows} rows, but {end}s have "
+            f"num_segments={found.num_segments}. Pass one row per segment."
+        )
+    return stored_grouping(found, False)[0].replace_keeping_order(ids=found.ids)

@@ -23,6 +23,12 @@ def guard(has_edges: jax.Array, array: jax.Array, *, constant: bool = False) -> 
     return _guard_p.bind(has_edges, array, constant=constant)
 
 
+def guard_plainly(has_edges: jax.Array, array: jax.Array, constant: bool = False) -> jax.Array:
+    """`guard` in stock operations, which under `vmap` hold a gradient for each graph."""
+    fixed = jax.lax.stop_gradient(array)
+    return fixed if constant else jnp.where(has_edges, array, fixed)
+
+
 def _masked(linear: Any, has_edges: jax.Array, like: Any, constant: bool) -> Any:
     if constant or isinstance(linear, ad.Zero):
         return ad.Zero(like.to_tangent_aval())

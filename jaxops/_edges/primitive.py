@@ -42,33 +42,30 @@ def _result_types(sources: Any, *others: Any, loop: Loop) -> tuple[list[Any], fr
 
 
 def _jvp(primals: Results, tangents: Sequence[Any], *, loop: Loop) -> tuple[Results, list[Any]]:
-    results = bind(loop, *primals)
-    out: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    results, moved = bind(loop, *primals), {}
     inputs = [i for i in inexact(primals[2:]) if not isinstance(tangents[2 + i], ad.Zero)]
     if inputs and (outputs := inexact(results)):
         function = loop.function.pushforward(inputs, outputs)
         linear = loop._replace(function=function, shapes=tuple(loop.shapes[i] for i in outputs))
-        moved = bind(linear, *primals, *(tangents[2 + i] for i in inputs))
-        for i, tangent in zip(outputs, moved, strict=True):
-            out[i] = tangent
-    return results, out
+        given = (*primals, *(tangents[2 + i] for i in inputs))
+        moved = dict(zip(outputs, bind(linear, *given), strict=True))
+    zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [moved.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[jax.Array | None]:
     sources, targets, *arrays = operands
     inputs = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     outputs = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
-    out: list[jax.Array | None] = [None] * len(operands)
-    if outputs:
-        function = loop.function.transposed(inputs, outputs)
-        shapes = tuple(arrays[i].aval.shape for i in inputs)
-        known = arrays[: len(function.inputs) - len(outputs)]
-        known = [ad.zeros_like_aval(a.aval) if i in inputs else a for i, a in enumerate(known)]
-        given = (sources, targets, *known, *(cotangents[i] for i in outputs))
-        moved = bind(loop._replace(function=function, shapes=shapes), *given)
-        for i, cotangent in zip(inputs, moved, strict=True):
-            out[2 + i] = cotangent
-    return out
+    if not outputs:
+        return [None] * len(operands)
+    function = loop.function.transposed(inputs, outputs)
+    loop = loop._replace(function=function, shapes=tuple(arrays[i].aval.shape for i in inputs))
+    known = arrays[: len(function.inputs) - len(outputs)]
+    known = [ad.zeros_like_aval(a.aval) if i in inputs else a for i, a in enumerate(known)]
+    given = (sources, targets, *known, *(cotangents[i] for i in outputs))
+    moved = dict(zip(inputs, bind(loop, *given), strict=True))
+    return [None, None, *map(moved.get, range(len(arrays)))]
 
 
 def _batch(axis: Any, operands: Results, dims: Sequence[int | None], *, loop: Loop) -> Any:

@@ -1,16 +1,14 @@
 """Applies a function to every edge of a checked `Graph`: in one chunk, or in a loop."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxops._arrays import MAX_ROWS, divide_by_count, is_symbolic, keeping_64_bits, where
 from jaxops._autodiff import vary_over, vary_together, varying
@@ -19,9 +17,8 @@ from jaxops._common.dtypes import float_type, sum_type
 from jaxops._dispatch import Context
 from jaxops._edges import tracing
 from jaxops._edges.function import EdgeFunction, Kind, Port
-from jaxops._edges.graph import Graph
 from jaxops._edges.loop import Loop
-from jaxops._edges.padding import guard
+from jaxops._edges.padding import guard, guard_plainly
 from jaxops._edges.primitive import bind, inexact
 from jaxops._kernels import Grouping, Results
 from jaxops._sharding import meshes
@@ -33,7 +30,15 @@ ONE_CHUNK = 2**27
 # chunks stay in the cache, is several times as fast.
 _CPU_WIDEST = 2**21
 
-_KINDS: tuple[Kind, ...] = ("source", "target", "edge")
+KINDS: tuple[Kind, ...] = ("source", "target", "edge")
+
+
+class Graph(NamedTuple):
+    """The checked operands of `gather_map`. `segments` bounds each of the two indices."""
+
+    sources: Grouping
+    targets: Grouping
+    data: tuple[Any, Any, Any]  # the pytrees with a row for each source, target and edge
 
 
 def map_edges(
@@ -47,42 +52,38 @@ def map_edges(
 ) -> Any:
     """The rows of `fn` for each edge or, with `reduce`, their sums or means for each target."""
     leaves, tree = jax.tree.flatten(graph.data)
-    kinds = [k for k, data in zip(_KINDS, graph.data, strict=True) for _ in jax.tree.leaves(data)]
+    kinds = [k for k, data in zip(KINDS, graph.data, strict=True) for _ in jax.tree.leaves(data)]
     ids, reduces = graph.targets.ids, reduce is not None
     with keeping_64_bits(list(map(jax.typeof, leaves))):
         whole = ctx.plain or initializing or is_symbolic(ids.size)
         devices = meshes.device_count([graph.sources.ids, ids, *leaves])
         devices = 1 if whole else math.gcd(ids.size, devices)
         share = ids.size // devices
-        block = _block_length(share, chunk_size, ctx.plain or initializing)
+        if ctx.plain or initializing:
+            block = share
+        else:
+            block = chunk_size or tracing.block_length(share)
+            block = block if is_symbolic(share) else min(block, share)
+        block = jax.core.max_dim(block, 2)  # a trace on one edge would not show what mixes edges
         real, *rows = _block_types(graph, kinds, leaves, block)
         fn = tracing.checked(ctx.op, fn, tree, block)
         call = _Call(ctx, graph, reduce, kinds, list(map(tracing.key_data, leaves)), devices)
         if initializing:
             mask, _, stand_ins, given = call.gather(block, [real, *rows], [])
-            given = list(map(functools.partial(tracing.padded_with, mask), stand_ins, given))
-            results = fn(*map(tracing.with_keys, given, leaves))
+            results = fn(*map(tracing.with_keys, tracing.filled(mask, stand_ins, given), leaves))
             out = [tracing.finished(mask, a, reduces) for a in jax.tree.leaves(results)]
             return call.combine(out, results)
 
         function, shared, results = tracing.trace(ctx.op, fn, real, rows, reduces)
         if not function.outputs:
             return results
-        blocks = 1 if ctx.plain else -(-share // block) if share != 0 else 1
-        if ctx.plain or _is_one_chunk(function, shared, devices, blocks, chunk_size, budget):
+        blocks = 1 if ctx.plain or share == 0 else -(-share // block)
+        fits = not (chunk_size or is_symbolic(share)) and _fits(function, blocks * block, budget)
+        is_one_chunk = (blocks == 1 or fits) and (function.can_vmap or devices * blocks == 1)
+        if ctx.plain or (is_one_chunk and _can_guard(real, shared)):
             mask, shared, stand_ins, given = call.gather(blocks * block, [real, *rows], shared)
             return call.combine(function.call(mask, *shared, *stand_ins, *given), results)
-        fits = not is_symbolic(share) and _fits(function, share, budget)
-        most = 1 if chunk_size else blocks if fits else None
-        return call.loop(function, shared, most, results)
-
-
-def _block_length(edges: int, chunk_size: int | None, all_edges: bool) -> int:
-    """It is at least 2, since a trace on one edge would not show what mixes edges."""
-    if not all_edges:
-        size = chunk_size or tracing.block_length(edges)
-        edges = size if is_symbolic(edges) else min(size, edges)
-    return jax.core.max_dim(edges, 2)
+        return call.loop(function, shared, 1 if chunk_size else blocks if fits else None, results)
 
 
 def _block_types(graph: Graph, kinds: Sequence[Kind], leaves: Results, block: int) -> list[Port]:
@@ -101,21 +102,10 @@ def _block_types(graph: Graph, kinds: Sequence[Kind], leaves: Results, block: in
     return [port("edge", graph.targets.ids, dtype=np.dtype(bool)), *map(port, kinds, leaves)]
 
 
-def _is_one_chunk(
-    function: EdgeFunction,
-    shared: Results,
-    devices: int,
-    blocks: int,
-    chunk_size: int | None,
-    budget: int,
-) -> bool:
-    if is_symbolic(blocks) or not (function.can_vmap or devices * blocks == 1):
-        return False
-    # Inside `shard_map`, JAX would add up the devices' gradients of a parameter before `guard` can
-    # mask those of a device without edges. The loop, even of one step, adds them afterwards.
-    if any(not varying(function.inputs[0].like) <= varying(shared[i]) for i in inexact(shared)):
-        return False
-    return blocks == 1 or (not chunk_size and _fits(function, blocks * function.block, budget))
+def _can_guard(real: Port, shared: Results) -> bool:
+    """Inside `shard_map`, JAX would add up the devices' gradients of a parameter before `guard` can
+    mask those of a device without edges. The loop, even of one step, adds them afterwards."""
+    return all(varying(real.like) <= varying(shared[i]) for i in inexact(shared))
 
 
 def _fits(function: EdgeFunction, edges: int, budget: int) -> bool:
@@ -222,7 +212,7 @@ class _Call:
         stand_ins = [self._take(a, places[k]) for k, a in zip(self.kinds, leaves, strict=True)]
         guarded = [i for i in inexact(shared) if varying(real) <= varying(shared[i])]
         has_edges = first[0] < MAX_ROWS if guarded else jnp.asarray(True)
-        protect = _guard_plainly if self.ctx.plain else guard
+        protect = guard_plainly if self.ctx.plain else guard
         shared = [protect(has_edges, a) if i in guarded else a for i, a in enumerate(shared)]
         return shared, [protect(has_edges, rows, constant=True) for rows in stand_ins]
 
@@ -242,42 +232,28 @@ class _Call:
         return self.graph.targets.replace_keeping_order(ids=ids)
 
     def _on_mesh(self, f: Callable[..., Any], operands: Any, out_sharding: Any, specs: Any) -> Any:
-        arrays, tree = jax.tree.flatten((self.graph.sources.ids, self.graph.targets.ids, *operands))
-        return meshes.on_mesh(
-            self.ctx.op, lambda *own: f(*jax.tree.unflatten(tree, own)), arrays, out_sharding, specs
-        )
+        ends = self.graph.sources.ids, self.graph.targets.ids
+        return meshes.on_mesh(self.ctx.op, f, (*ends, *operands), out_sharding, specs)
 
     def _results(self, f: Callable[..., Results], operands: Any, likes: Any, results: Any) -> Any:
         """Runs `f`, which gives flat rows or sums of types `likes`, and finishes `results`."""
         promised, tree = jax.tree.flatten(results)
 
         def finished(sources: jax.Array, ids: jax.Array, *operands: Any) -> Results:
-            out, count = f(sources, ids, *operands), None
+            out = f(sources, ids, *operands)
             if self.reduce is None:
                 return [rows.reshape(ids.shape + rows.shape[1:]) for rows in out]
             if self.reduce == "mean":
                 index = self._flat(sources, ids, [])[1]["target"]
                 count = steps.count(self.ctx, self._targets(index))
-            return [_rounded(*pair, count) for pair in zip(out, promised, strict=True)]
+                out = [divide_by_count(sums.astype(float_type(sums.dtype)), count) for sums in out]
+            dtype = float_type if self.reduce == "mean" else sum_type
+            return [a.astype(dtype(like.dtype)) for a, like in zip(out, promised, strict=True)]
 
-        def specs() -> list[PartitionSpec]:
+        def specs() -> list[jax.P]:
             rows = (None,) if self.reduce else meshes.partitions(self.graph.targets.ids)
             features = (like.sharding.spec.partitions[1:] for like in likes)
-            return [PartitionSpec(*meshes.unless_in(own, rows), *own) for own in features]
+            return [jax.P(*meshes.unless_in(own, rows), *own) for own in features]
 
         out = self._on_mesh(finished, operands, self.ctx.out_sharding, specs)
         return jax.tree.unflatten(tree, out)
-
-
-def _guard_plainly(has_edges: jax.Array, array: jax.Array, constant: bool = False) -> jax.Array:
-    """`guard` in stock operations, which under `vmap` hold a gradient for each graph."""
-    fixed = lax.stop_gradient(array)
-    return fixed if constant else jnp.where(has_edges, array, fixed)
-
-
-def _rounded(sums: jax.Array, like: Any, count: jax.Array | None) -> jax.Array:
-    """The sums, or with a count the means, in the dtype that rows of type `like` call for."""
-    if count is None:
-        return sums.astype(sum_type(like.dtype))
-    means = divide_by_count(sums.astype(float_type(sums.dtype)), count)
-    return means.astype(float_type(like.dtype))

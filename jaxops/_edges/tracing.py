@@ -1,6 +1,5 @@
 """Traces the caller's function of an edge, once, and makes an `EdgeFunction` of it."""
 
-import functools
 import gc
 import math
 import weakref
@@ -78,9 +77,8 @@ def trace(
     count, types = len(closed_over), [var.aval for var in jaxpr.invars]
 
     def call(real: jax.Array, *arrays: jax.Array) -> Results:
-        shared, stand_ins = arrays[:count], arrays[count : count + len(rows)]
-        given = list(map(functools.partial(padded_with, real), stand_ins, arrays[-len(rows) :]))
-        typed = list(map(with_keys, [*shared, *given], types))
+        given = filled(real, arrays[count : count + len(rows)], arrays[count + len(rows) :])
+        typed = list(map(with_keys, [*arrays[:count], *given], types))
         out = map_blocks(jaxpr, real.shape[0] // block, typed[:count], typed[count:])
         return [finished(real, jnp.asarray(array), reduces) for array in out]
 
@@ -109,14 +107,16 @@ def trace(
     return function, closed_over, results
 
 
-def padded_with(real: jax.Array, stand_in: jax.Array, rows: jax.Array) -> jax.Array:
-    return jnp.where(expand(real, rows.ndim), rows, stand_in)
+def filled(real: jax.Array, stand_ins: Results, leaves: Results) -> Results:
+    """Gives padding each leaf's row that stands in for it."""
+    pairs = zip(leaves, stand_ins, strict=True)
+    return [jnp.where(expand(real, rows.ndim), rows, stand_in) for rows, stand_in in pairs]
 
 
 def finished(real: jax.Array, rows: jax.Array, reduces: bool) -> jax.Array:
     """A result's rows, with 0 for padding, and in the dtype in which they are summed."""
     rows = rows.astype(wide_type(rows.dtype)) if reduces else rows
-    return padded_with(real, jnp.zeros((), rows.dtype), rows)
+    return jnp.where(expand(real, rows.ndim), rows, jnp.zeros((), rows.dtype))
 
 
 def _make_jaxpr(op: str, fn: Callable[..., Any], likes: Sequence[Any]) -> tuple[Any, Any]:

@@ -1,8 +1,8 @@
 """`GraphPartition`: a graph laid out part after part, for `shard_map`."""
 
 import dataclasses
+import functools
 import json
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -89,25 +89,16 @@ class GraphPartition:
             out_sharding: that of every leaf of the result. By default rows lie as the graph does.
         """
         ctx = self._checked_outside("place_nodes", out_sharding)
-        only_pads = self._node_rows is None
-        return rows.map_rows(
-            ctx.op,
-            lambda array: rows.place(ctx, array, self.node_ids, 1, only_pads),
-            tree,
-            (self.num_nodes,),
-            "Pass a row for each node of the whole graph.",
-        )
+        place = functools.partial(rows.place, ctx, self.node_ids, 1, self._node_rows is None)
+        fix = "Pass a row for each node of the whole graph."
+        return rows.map_rows(ctx.op, place, tree, (self.num_nodes,), fix)
 
     def place_edges(self, tree: Any, *, out_sharding: Sharding = None) -> Any:
         """`place_nodes` for data with a row for each edge that `partition_graph` was given."""
         ctx = self._checked_outside("place_edges", out_sharding)
-        return rows.map_rows(
-            ctx.op,
-            lambda array: rows.place(ctx, array, self.edge_ids, len(self._edge_shape), False),
-            tree,
-            self._edge_shape,
-            "Pass a row for each edge that partition_graph was given, padding edges included.",
-        )
+        place = functools.partial(rows.place, ctx, self.edge_ids, len(self._edge_shape), False)
+        fix = "Pass a row for each edge that partition_graph was given, padding edges included."
+        return rows.map_rows(ctx.op, place, tree, self._edge_shape, fix)
 
     def collect_nodes(self, tree: Any, *, out_sharding: Sharding = None) -> Any:
         """Undoes `place_nodes`: gives a row for each node, in the order of the whole graph.
@@ -115,13 +106,9 @@ class GraphPartition:
         On an explicit mesh the rows are replicated, unless `out_sharding` says otherwise.
         """
         ctx = self._checked_outside("collect_nodes", out_sharding)
-        return rows.map_rows(
-            ctx.op,
-            lambda array: rows.collect(ctx, array, self._node_rows, self.num_nodes),
-            tree,
-            (self.parts * self.nodes_per_part,),
-            f"Pass the rows of all {self.parts} parts, as place_nodes or shard_map returns them.",
-        )
+        collect = functools.partial(rows.collect, ctx, self._node_rows, self.num_nodes)
+        fix = f"Pass the rows of all {self.parts} parts, as place_nodes or shard_map returns them."
+        return rows.map_rows(ctx.op, collect, tree, self.node_ids.shape, fix)
 
     def with_halo(
         self,
@@ -168,7 +155,7 @@ class GraphPartition:
 
     def _check_inside(self, op: str, axis_name: object, axes: Axes) -> None:
         try:
-            size = math.prod(map(jax.lax.axis_size, axes))
+            size = jax.lax.axis_size(axes)
         except NameError:
             raise ValueError(
                 f"{op}: axis_name={axis_name!r} is not a manual axis here. Call it inside "

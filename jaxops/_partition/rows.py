@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops._arguments import check_fits, concrete, read_array
+from jaxops._arguments import check_fits, concrete, read_array, spells_array
 from jaxops._arrays import expand, where
 from jaxops._dispatch import Context
 from jaxops._grouping.segments import Segments, as_segments
@@ -36,19 +36,11 @@ def map_rows(op: str, f: Callable[[Any], Any], tree: Any, rows: tuple[int, ...],
         return f(array)
 
     return jax.tree.map_with_path(
-        of_leaf, tree, is_leaf=lambda node: isinstance(node, Segments) or _spells_array(node)
+        of_leaf, tree, is_leaf=lambda node: isinstance(node, Segments) or spells_array(node)
     )
 
 
-def _spells_array(node: object) -> bool:
-    """Whether this is a list or tuple of numbers, or a list of such. Others are pytrees."""
-    if type(node) not in (list, tuple) or not node:
-        return False
-    first = node[0]  # type: ignore[index]
-    return np.isscalar(first) or (isinstance(node, list) and _spells_array(first))
-
-
-def place(ctx: Context, array: Any, index: Any, rank: int, only_pads: bool) -> Any:
+def place(ctx: Context, index: Any, rank: int, only_pads: bool, array: Any) -> Any:
     """`array[index]` once its first `rank` axes are flattened, with zeros for an index of -1.
 
     `only_pads` says that the index counts up through all the rows, and then is -1.
@@ -67,7 +59,7 @@ def place(ctx: Context, array: Any, index: Any, rank: int, only_pads: bool) -> A
     return _place_with_jax(ctx, rank, only_pads, _on_mesh_of(sharding, array, index), index)
 
 
-def collect(ctx: Context, array: Any, index: Any, count: int) -> Any:
+def collect(ctx: Context, index: Any, count: int, array: Any) -> Any:
     """`array[index[:count]]`. An index of `None` counts up from 0."""
     if isinstance(array, np.ndarray) and ctx.out_sharding is None:
         if index is None:
@@ -128,7 +120,7 @@ def _place_with_jax(ctx: Context, rank: int, only_pads: bool, array: Any, index:
     def default_spec() -> PartitionSpec:
         """The rows lie as the graph does or, while that is on the host, as the array's did."""
         spec, mesh = meshes.partitions(array), jax.typeof(array).sharding.mesh
-        devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(spec[0]))
+        devices = meshes.devices_along(mesh.shape, spec[0])
         rows = meshes.partitions(index)[0] or (None if len(index) % devices else spec[0])
         return PartitionSpec(rows, *meshes.unless_in((rows,), spec[rank:]))
 

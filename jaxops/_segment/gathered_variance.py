@@ -10,8 +10,7 @@ import numpy as np
 from jaxops._arrays import expand, where, wide_type
 from jaxops._common.dtypes import as_factor, float_type, product_type
 from jaxops._dispatch import Context
-from jaxops._edges.graph import Graph
-from jaxops._edges.running import map_edges
+from jaxops._edges.running import Graph, map_edges
 from jaxops._kernels import Extremum, Fill, Grouping, Mean, unit_for
 
 

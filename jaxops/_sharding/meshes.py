@@ -1,7 +1,7 @@
 """Runs a segment op on a mesh, so that the op itself can ignore sharding."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._options import Sharding
 
-Operands = Sequence[jax.Array | None]
+Operands = Sequence[Any]  # of arrays, pytrees of them, or `None`
 _Result = TypeVar("_Result")
 
 
@@ -36,6 +36,11 @@ def on_mesh(
         return f(*operands)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.lax.with_sharding_constraint(f(*operands), out_sharding)
+
+
+def devices_along(sizes: Mapping[Any, int], names: Any) -> int:
+    """How many devices these mesh axes span. `names` is as one entry of a `PartitionSpec`."""
+    return math.prod(sizes[name] for name in jax.tree.leaves(names))
 
 
 def device_count(operands: Operands) -> int:
@@ -85,7 +90,7 @@ def partial_sums(
             "the rows are not sharded over those axes of an explicit mesh. Shard them so, or pass "
             "a sharding without unreduced axes."
         )
-    devices = math.prod(mesh.shape[name] for name in names)
+    devices = devices_along(mesh.shape, names)
 
     def split(array: jax.Array, axis: int) -> jax.Array:
         before, rows, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
@@ -107,7 +112,7 @@ def _spec(sharding: NamedSharding | PartitionSpec) -> PartitionSpec:
 
 def find_mesh(op: str, operands: Operands, out_sharding: Sharding) -> AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(array).sharding.mesh for array in operands if array is not None]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands)]
     if isinstance(out_sharding, NamedSharding):
         meshes.append(out_sharding.mesh.abstract_mesh)
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 
 from jaxops._kernels import Axes, Kernel, MeshAxes, Results, Run, Split
+from jaxops._sharding.meshes import devices_along
 
 Spec = tuple[MeshAxes, ...]  # the mesh axes that split each axis of an array
 
@@ -81,17 +82,15 @@ def plan_for(
     axes, count = named_axes(kernel), len(kernel.operands())
     specs = [tuple(chosen.get(axis or "", ()) for axis in names) for names in axes]
 
-    def devices(names: MeshAxes) -> int:
-        return math.prod(mesh[name] for name in names)
-
     whole = kernel.results()[0].shape
-    shape = tuple(n // devices(names) for n, names in zip(whole, specs[count], strict=True))
+    pairs = zip(whole, specs[count], strict=True)
+    shape = tuple(n // devices_along(mesh, names) for n, names in pairs)
     combined = (axis for axis in chosen if axis not in axes[count] or axis in kernel.spans())
     over = tuple(name for axis in combined for name in chosen[axis])
     scattered = {}
     for i, own in enumerate(wanted[: kernel.axis + 1] if kernel.CAN_REDUCE_SCATTER else ()):
         names = tuple(name for name in own if name in over)
-        if names and shape[i] % devices(names) == 0:
+        if names and shape[i] % devices_along(mesh, names) == 0:
             scattered[i] = names
     made = [tuple(own + scattered.get(i, ()) for i, own in enumerate(s)) for s in specs[count:]]
     return Plan(specs[:count], made, Split(run, chosen, over, scattered), shape)

@@ -60,6 +60,7 @@ APART = {
     "outer product of a row": lambda x: jnp.einsum("ei,ej,j->ei", x, x, weights(x.shape[1])),
     "bias": lambda x: x + jnp.tile(weights(x.shape[1]), (len(x), 1)),
     "ones": lambda x: jnp.concatenate([np.ones((len(x), 1), np.float32), x[:, 1:]], 1),
+    "rows of NaN": lambda x: jnp.where(x == x, x, np.full(x.shape, np.nan, np.float32)),
     "softmax": jax.nn.softmax,
     "transposed softmax": lambda x: jax.nn.softmax(x.T, 0).T,
     "layer norm": jax.jit(jax.nn.standardize),

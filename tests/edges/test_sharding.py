@@ -13,7 +13,7 @@ import jaxops
 from benchmarks.traffic import collectives
 from tests.segment.meshes import both_kinds, make_mesh
 
-from .test_edgewise import (
+from .cases import (
     CHUNK,
     NODES,
     WIDTH,
