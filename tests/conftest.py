@@ -4,13 +4,16 @@
 """
 
 import contextlib
+import gc
 import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import hypothesis
 import jax
+import jax.extend.backend
 import pytest
 
 import jaxops
@@ -27,6 +30,15 @@ os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv(
 jax.config.update("jax_num_cpu_devices", int(os.getenv("JAX_NUM_CPU_DEVICES", "8")))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# JAX 0.10 still has XLA's older code generator, which takes the same optimised program and compiles
+# it over twice as fast. Later versions ignore the option.
+OLDER_GENERATOR = "xla_cpu_disable_new_fusion_emitters"
+# What `quick_compiles` does, for a new process.
+QUICK_COMPILES = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_backend_extra_options={OLDER_GENERATOR}",
+}
 
 # An example's time is mostly compilation, so deadlines and speed checks would only be noise.
 hypothesis.settings.register_profile(
@@ -46,11 +58,19 @@ hypothesis.settings.load_profile("jaxops")
 def pytest_configure(config):
     if config.option.markexpr == "compilers":  # collecting other tests may start a back end
         compiling.isolate()
+    if config.getoption("dist", None) == "load":  # neighbours share programs, so keep them together
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_modifyitems(items):
     """The comparisons with peers have no CUDA round, so that each marker needs only its own."""
     items[:] = [i for i in items if not all(map(i.get_closest_marker, ("peers", "emulated")))]
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the garbage collector would scan every module's each time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
@@ -115,19 +135,33 @@ def x64():
         yield
 
 
+def _with_older_generator(*arguments, **keywords):
+    """Python has no setter for `xla_backend_extra_options`, so this adds to the serialised form."""
+    added = OLDER_GENERATOR.encode()
+    # The protobuf tags of key, xla_backend_extra_options, debug_options, executable_build_options.
+    for tag in (b"\x0a", b"\xa2\x1f", b"\x1a", b"\x1a"):
+        added = tag + bytes([len(added)]) + added
+    options = jax.extend.backend.get_compile_options(*arguments, **keywords)
+    return options.ParseFromString(options.SerializeAsString() + added)
+
+
 @contextlib.contextmanager
 def unoptimised():
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            if jax.__version_info__ < (0, 11):
+                patch = mock.patch("jax._src.compiler.get_compile_options", _with_older_generator)
+                stack.enter_context(patch)
+            yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture
 def quick_compiles():
-    """Halves compile time by leaving machine code unoptimised.
+    """Compiles faster by leaving machine code unoptimised, also in what `python` starts.
 
     It is for tests of a program's structure. Tests of rounding keep the code that users run.
     """
@@ -136,11 +170,13 @@ def quick_compiles():
 
 
 @pytest.fixture
-def python():
+def python(request):
     """Runs Python in a process of its own, and returns what it printed."""
 
+    quick = QUICK_COMPILES if "quick_compiles" in request.fixturenames else {}
+
     def run(*arguments, cwd=ROOT, **environment):
-        command, environment = [sys.executable, *arguments], {**os.environ, **environment}
+        command, environment = [sys.executable, *arguments], {**os.environ, **quick, **environment}
         done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -9,6 +9,7 @@ import pytest
 from benchmarks import tables, tiles
 from benchmarks.results import Run
 from benchmarks.suites import SUITES
+from tests.conftest import QUICK_COMPILES
 
 from . import card, emulator
 from .card import Piece
@@ -89,6 +90,13 @@ def built(monkeypatch):
     """Starts after the build, which would overwrite the launcher that this process has loaded."""
     phases = card.phases
     monkeypatch.setattr(card, "phases", lambda *options: list(phases(*options))[2:])
+    # Not in this process's own environment, from which XLA might still read its flags.
+    run = card.run
+
+    def run_quickly(piece, deadline):
+        return run(piece._replace(variables=QUICK_COMPILES | (piece.variables or {})), deadline)
+
+    monkeypatch.setattr(card, "run", run_quickly)
 
 
 @pytest.mark.emulated
@@ -99,7 +107,7 @@ def test_it_does_not_pass_off_the_emulator_as_a_card(no_card, built, tmp_path, c
 
 
 @pytest.mark.emulated
-def test_a_run_that_xla_took_fails(no_card, python):
+def test_a_run_that_xla_took_fails(no_card, python, quick_compiles):
     with pytest.raises(AssertionError, match="launched no CUDA kernel"):
         arguments = "benchmarks", "softmax", "--scale=0.001", "--contestants=ours"
         python("-m", "tests.cuda.launching", "emulator", *arguments, JAXOPS_CUDA="0")

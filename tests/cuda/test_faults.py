@@ -11,7 +11,7 @@ import pytest
 from jaxops._backends.cuda import trial
 from tests.segment import catalogue
 
-from . import emulator, seams, test_values
+from . import emulator, pairs, seams
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("no_card", "quick_compiles")]
 
@@ -35,8 +35,8 @@ CHECKS = {
     "narrow": seams_at(1),
     "odd": seams_at(33),
     "every op": seams_at(8, "float32"),
-    "nan": functools.partial(test_values.test_a_nan_of_either_sign_wins, jnp.float32, False),
-    "rounding": functools.partial(test_values.test_a_direct_store_rounds_to_even, jnp.bfloat16),
+    "nan": functools.partial(pairs.check_a_nan_of_either_sign_wins, jnp.float32, False),
+    "rounding": functools.partial(pairs.check_a_direct_store_rounds_to_even, jnp.bfloat16),
 }
 
 
@@ -57,7 +57,9 @@ def sanitized(python):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    return functools.partial(python, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    # Recording a stack for each allocation would slow XLA's compiler, which runs in that process.
+    options = "detect_leaks=0:malloc_context_size=0"
+    return functools.partial(python, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=options)
 
 
 def test_every_seam_under_sanitizers(sanitized):

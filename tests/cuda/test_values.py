@@ -12,7 +12,7 @@ from jaxops._backends.cuda import tuning
 from tests.segment import catalogue, reference
 from tests.segment.catalogue import make_inputs
 
-from . import emulator, seams
+from . import emulator, pairs, seams
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("cuda", "quick_compiles")]
 
@@ -85,33 +85,15 @@ def test_a_join_of_many_levels(in_order, monkeypatch):
     check_every_pattern(("mean", "softmax"), inputs, in_order=in_order)
 
 
-def pairs(dtype, op, firsts, seconds, in_order=True):
-    """Reduces each pair of values as a segment's column."""
-    x, ids = np.stack([firsts, seconds]).astype(dtype), np.zeros(2, np.int32)
-    segments = jaxops.Segments(ids, 1, in_order)
-    return np.asarray(getattr(jaxops, f"segment_{op}")(x, segments, implementation="native"))[0]
-
-
 @pytest.mark.parametrize("in_order", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_a_nan_of_either_sign_wins(dtype, in_order):
-    nans = np.copysign(np.float32(np.nan), np.float32([1, -1] * 4))
-    assert np.signbit(nans.astype(dtype)).sum() == 4
-    others = np.float32([1, -1, np.inf, np.inf, -np.inf, -np.inf, 0, -0.0])
-    for op in ("max", "min"):
-        assert np.isnan(np.float32(pairs(dtype, op, nans, others, in_order))).all()
-        assert np.isnan(np.float32(pairs(dtype, op, others, nans, in_order))).all()
+    pairs.check_a_nan_of_either_sign_wins(dtype, in_order)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_a_direct_store_rounds_to_even(dtype):
-    """The mean of neighbours is a tie, and sums with others fall between ties or overflow."""
-    every = np.arange(2**16, dtype=np.uint16).view(dtype)
-    for op, others in [("mean", np.roll(every, 1)), ("sum", np.roll(every, 1500))]:
-        with np.errstate(all="ignore"):
-            exact = (np.float32(every) + np.float32(others)) / np.float32(1 + (op == "mean"))
-            desired = np.float32(exact.astype(dtype))
-        np.testing.assert_array_equal(np.float32(pairs(dtype, op, every, others)), desired)
+    pairs.check_a_direct_store_rounds_to_even(dtype)
 
 
 def test_a_fused_softmax_of_values_that_are_not_finite():
@@ -120,7 +102,7 @@ def test_a_fused_softmax_of_values_that_are_not_finite():
         [-inf, -inf, inf, inf, top, nan, 0, -top],
         [-inf, 0, 0, inf, -top, 0, nan, -top],
     )
-    shares = pairs(np.float32, "softmax", firsts, seconds)
+    shares = pairs.reduced(np.float32, "softmax", firsts, seconds)
     np.testing.assert_array_equal(shares, [0, 0, 1, 0.5, 1, nan, nan, 0.5])
 
 

@@ -161,6 +161,7 @@ def test_running_sums_of_any_length(platform):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_cpu_scans_long_batches_in_blocks(dtype):
     """The shared tests have too few rows for that."""
     rng = np.random.default_rng(0)

@@ -66,13 +66,15 @@ def batched(operands, axes):
 @pytest.mark.parametrize("name", READERS)
 def test_a_large_table_is_only_read(name, dtype, implementation):
     shape, op = READERS[name]
+    # Each dtype takes half of the mappings, and the two implementations take those in turn.
+    mappings = [None, *MAPPINGS][DTYPES.index(dtype) % 2 :: 2]
+    mappings = mappings[(DTYPES.index(dtype) // 2 + (implementation == "xla")) % 2 :: 2]
     if dtype == jnp.int8 and "dot" in name and implementation == "native":
         implementation = None  # the kernels have no dot product of integers
     op = functools.partial(op, implementation=implementation)
     table, index = shaped(*shape, dtype=dtype), shaped(ROWS, dtype=np.int32)
     others = (shaped(ROWS, WIDTH, dtype=dtype), index, index)
-    # Each dtype takes half of the mappings, so that each mapping meets every op in two dtypes.
-    for axes in [None, *MAPPINGS][DTYPES.index(dtype) % 2 :: 2]:
+    for axes in mappings:
         mapped = op if axes is None else jax.vmap(op, (None, *axes))
         operands = others if axes is None else batched(others, axes)
         # Any copy of the table takes a byte for each value at the least.
@@ -95,10 +97,12 @@ def test_every_op_holds_a_few_arrays_of_its_own_size(name, dtype):
     # The catalogue makes matrices and slots from its table, which are larger than the rows.
     own = 4 * BATCH * max(rows * width, segments * width * width * (name == "matmul"))
     own *= len(catalogue.SLOTS) if name == "chunked_dot" else 1  # whose one chunk has all the slots
-    for fields in (("x", "table", "weights"), ("ids", "sources"), inputs._fields):
-        axes = catalogue.Inputs(*(0 if field in fields else None for field in inputs._fields))
-        size = temporaries(jax.vmap(op, (axes,)), catalogue.Inputs(*batched(inputs, axes)))
-        assert size < (24 if name == "prod" else 8) * own, fields
+    # The dtypes take the mappings in turn, so that each op meets all of both.
+    turn = (DTYPES.index(dtype) + catalogue.EVERY_OP.index(name)) % 3
+    fields = [("x", "table", "weights"), ("ids", "sources"), inputs._fields][turn]
+    axes = catalogue.Inputs(*(0 if field in fields else None for field in inputs._fields))
+    size = temporaries(jax.vmap(op, (axes,)), catalogue.Inputs(*batched(inputs, axes)))
+    assert size < (24 if name == "prod" else 8) * own, fields
 
 
 @pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)

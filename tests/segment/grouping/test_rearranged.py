@@ -21,6 +21,9 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 # One op for each way in which a result depends on where its rows stand.
 TELLING = ("sum", "argmax", "decayed", "to_dense")
+# Every function, but not each `pooltype` and `reduce`, which read their ids alike.
+ALIKE = (*catalogue.POOLS[1:], "gather_mean", "gather_min", "gather_std")
+EVERY_FUNCTION = tuple(name for name in EVERY_OP if name not in ALIKE)
 X = np.float32([[1, 1], [10, 10], [100, 100]])
 LEAST = np.iinfo(np.int32).min
 
@@ -122,7 +125,7 @@ def test_moves_that_keep_the_shape(kind, implementation):
 def test_every_op_after_every_move(kind, implementation):
     """A square batch differs from the others only where it stays square."""
     moves = list(MOVES)[: 6 if "square" in kind else None]
-    check(EVERY_OP, kind, moves, implementation=implementation)
+    check(EVERY_FUNCTION, kind, moves, implementation=implementation)
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])

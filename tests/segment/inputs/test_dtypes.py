@@ -94,6 +94,7 @@ def test_integer_pool_mean_is_exact(dtype, rows, desired, implementation, x64):
     assert out.tolist() == [desired]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_least_integer_is_not_an_empty_segment(implementation):
     x, ids = np.int32([-(2**31), 5]), np.int32([0, 2])
     out = jaxops.segment_pool(x, ids, "MAX", implementation=implementation)
@@ -138,6 +139,7 @@ def test_ids_of_any_integer_dtype(dtype, implementation, x64):
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_inferring_from_uint8_ids_does_not_overflow(convert, implementation):
     ids = convert(np.uint8([128, 255]))
     desired = np.zeros(256, np.float32)

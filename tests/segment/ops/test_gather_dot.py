@@ -11,6 +11,7 @@ from .products import assert_all_close, normal, with_gradients
 
 
 @pytest.mark.parametrize("heads", [(), (4,), (2, 3)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_dot_with_heads_and_tables_of_two_sizes(heads, backend):
     x, y, probe = normal(0, 50, *heads, 19), normal(1, 30, *heads, 19), normal(2, 20, 15, *heads)
     sources, targets = np.random.default_rng(3).integers((1, -2), (53, 32), (20, 15, 2)).T
@@ -22,12 +23,14 @@ def test_dot_with_heads_and_tables_of_two_sizes(heads, backend):
     assert_all_close([out.reshape(300, *heads), *gradients], desired)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_dot_shares_a_head_and_promotes(backend):
     x, y = np.int8([[[100, 100]]]), np.float16([[[1, 2], [0.5, 0]]])
     out = jaxops.gather_dot(x, [0, 1], y, jaxops.Segments.from_lengths([2]), **backend)
     assert (out.dtype, out.tolist()) == (np.float16, [[300, 50], [0, 0]])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_dot_takes_segments_on_both_sides():
     sources, targets = jaxops.Segments.from_ids([1, 0, 2], 2), jaxops.Segments.from_lengths([3])
     assert jaxops.gather_dot([[1, 2], [3, 4]], sources, [[10, 1]], targets).tolist() == [34, 12, 0]

@@ -59,6 +59,7 @@ def test_weights_of_each_shape(reduce, features, weight_shape, implementation, q
         ("min", [-20, -1, 3, -1]),
     ],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_small_graph_by_hand(reduce, desired, implementation):
     """Segment 1's only edge has no source, so it is empty; the mean ignores the weights' total."""
     out = jaxops.gather_reduce(
@@ -74,6 +75,7 @@ def test_a_small_graph_by_hand(reduce, desired, implementation):
     np.testing.assert_array_equal(out, desired)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_is_a_sparse_matrix_product(implementation):
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((SEGMENTS, NODES), np.float32)
@@ -85,6 +87,7 @@ def test_is_a_sparse_matrix_product(implementation):
     assert_close(jaxops.gather_reduce(x, columns, segments, **options), matrix @ x)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_table_with_no_rows_makes_every_edge_padding(implementation):
     edges = np.int32([0, 1])
     x = np.zeros((0, 2), np.float32)
@@ -105,6 +108,7 @@ def test_the_winner_is_chosen_before_rounding_to_half_precision(implementation):
     np.testing.assert_array_equal(np.float32(gradients), [[1.0078125, 0]] * 2)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_weighted_mean(backend):
     """Segment 1's weights cancel, segment 2 is empty, and the last edge has no source."""
     x, weights = np.float32([[2, 4], [6, 8]]), np.float32([1, 3, 2, -2, np.nan])
@@ -145,6 +149,7 @@ def test_narrow_integer_terms_are_compared_before_they_wrap(backend):
     np.testing.assert_array_equal(out, np.int8([200 - 256, -128]), strict=True)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_weakly_typed_table_takes_the_dtype_of_the_weights(implementation, x64):
     def peak(weights):
         options = {"reduce": "max", "weights": weights, "implementation": implementation}
@@ -167,6 +172,7 @@ def test_weakly_typed_weights_keep_the_dtype_of_the_table():
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_weight_on_every_feature_of_many_edges(reduce, implementation):
     inputs = catalogue.make_inputs(rows=3_000, segments=40, width=23)
     operands, probe = (inputs.sources, inputs.ids, 40), inputs.segment_probe

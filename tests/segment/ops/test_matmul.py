@@ -49,6 +49,7 @@ def test_matmul_on_any_runs(implementation, runs, shuffle):
     assert_all_close(actual, reference.matmul(*operands))
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_matmul_in_a_fixed_order():
     operands = typed_rows(SHUFFLED)
     actual = matmul(implementation="xla", deterministic=True)(*operands)
@@ -187,6 +188,7 @@ def test_matmul_holds_no_copy_of_the_rows_however_many_segments(outer, quick_com
     assert memory.temp_size_in_bytes < x.size * 4 / 4
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_matmul_of_other_dtypes_and_ranks(backend):
     x, matrices = np.int8([[[100, 100]], [[1, 2]]]), np.int8([[[1], [0]], [[100], [100]]])
     run = functools.partial(jaxops.segment_matmul, segment_ids=[1, 0], **backend)
@@ -206,6 +208,7 @@ def test_matmul_of_float8_into_a_wider_result(backend):
     assert (value, slope.dtype, slope.tolist()) == (257, x.dtype, [[16, 1]])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_matmul_along_a_later_axis(backend):
     x, matrices, ids = normal(0, 2, 3, 2, 5), normal(1, 4, 5, 3), np.int32([[3, 0], [0, 1], [2, 3]])
     out = jaxops.segment_matmul(x, matrices, ids, axis=1, **backend)

@@ -37,6 +37,7 @@ def test_normalising_the_largest_values(backend):
     np.testing.assert_allclose(out, [-1, 1], rtol=1e-6)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_normalising_equal_rows_has_a_third_derivative():
     def last(t):  # t / sqrt(t^2 + 1)
         return jaxops.segment_normalize(jnp.stack([-t, t]), PAIR, eps=1)[1]
@@ -73,6 +74,7 @@ def test_normalize_survives_offsets_and_padding(data, backend):
     assert out.tolist() == [-1, 1, 0, 0]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_normalize_takes_complex_rows_and_a_traced_eps():
     normalize = jax.jit(lambda x, eps: jaxops.segment_normalize(x, [0, 0], eps=eps))
     out = normalize(np.complex64([3 + 4j, -3 - 4j]), 75)
@@ -107,6 +109,7 @@ def test_normalize_with_ddof(backend):
 
 
 @pytest.mark.parametrize("ddof", [1, 3])
+@pytest.mark.usefixtures("quick_compiles")
 def test_ddof(ddof, implementation):
     ids = np.repeat(np.arange(6, dtype=np.int32), [1, 2, 3, 4, 0, 14])
     check(("var", "std"), make_inputs()._replace(ids=ids), ddof=ddof, implementation=implementation)

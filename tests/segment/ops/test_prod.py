@@ -9,6 +9,7 @@ from tests.segment import reference
 
 
 @pytest.mark.parametrize(("zeros", "first"), [(1, np.inf), (2, 0)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_zero_outweighs_an_overflow_in_a_products_gradient(zeros, first, implementation):
     x, ids = np.full(200, 2, np.float32), np.zeros(200, np.int32)
     x[:zeros] = 0

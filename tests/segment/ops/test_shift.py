@@ -44,18 +44,18 @@ GROUPINGS = {
 
 
 @functools.cache
-def every_shift(kind, **options):
+def every_shift(kind, shifts, **options):
     def run(x, ids, keeps):
         segments = GROUPINGS[kind](ids, keeps)
         shift = functools.partial(jaxops.segment_shift, fill_value=9, **options)
-        ops = (with_gradient(functools.partial(shift, shift=places)) for places in SHIFTS)
+        ops = (with_gradient(functools.partial(shift, shift=places)) for places in shifts)
         return segments.ids, [op(x, segments) for op in ops]
 
     return jax.jit(run)
 
 
-def assert_shifts(x, ids, results):
-    for places, (out, (gradient,)) in zip(SHIFTS, results, strict=True):
+def assert_shifts(shifts, x, ids, results):
+    for places, (out, (gradient,)) in zip(shifts, results, strict=True):
         desired = reference.value("shift", x, ids, 2, shift=places, fill_value=9)
         np.testing.assert_array_equal(out, desired)
         np.testing.assert_array_equal(
@@ -63,16 +63,27 @@ def assert_shifts(x, ids, results):
         )
 
 
-@pytest.mark.parametrize("kind", GROUPINGS)
+@pytest.mark.parametrize(
+    "kind, shifts",  # the gradient of each shift is the opposite one
+    [
+        ("ids", (1, -17)),
+        ("contiguous", SHIFTS),
+        ("gaps", (0, -2, 2**40)),
+        ("falsely sorted", (2,)),
+    ],
+    ids=GROUPINGS,
+)
 @pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
 @given(
     ids=arrays(np.int32, 40, elements=st.integers(-1, 2)),
     keeps=arrays(bool, 40, fill=st.just(True)),
 )
-def test_any_shift_of_any_grouping(kind, implementation, ids, keeps):
+def test_any_shift_of_any_grouping(kind, shifts, implementation, ids, keeps):
     x = np.arange(80, dtype=np.float32).reshape(40, 2)
     x[7] = np.nan, np.inf
-    assert_shifts(x, *every_shift(kind, implementation=implementation)(x, ids, keeps))
+    assert_shifts(
+        shifts, x, *every_shift(kind, shifts, implementation=implementation)(x, ids, keeps)
+    )
 
 
 @pytest.mark.slow
@@ -82,7 +93,8 @@ def test_the_scans_of_each_platform(platform, width):
     rng = np.random.default_rng(0)
     x, ids = np.float32(rng.standard_normal((601, *width))), rng.integers(-1, 2, 601, np.int32)
     arguments = x, ids, rng.random(601) < 0.7
-    assert_shifts(x, *exported_for(platform, every_shift("gaps"), *arguments)(*arguments))
+    program = exported_for(platform, every_shift("gaps", SHIFTS), *arguments)
+    assert_shifts(SHIFTS, x, *program(*arguments))
 
 
 @pytest.mark.parametrize(

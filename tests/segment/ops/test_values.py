@@ -56,6 +56,7 @@ def test_results_have_the_documented_dtypes(implementation):
 
 
 @every_pattern
+@pytest.mark.usefixtures("quick_compiles")
 def test_reverse_cumsum(ids, implementation):
     check(("cumsum",), make_inputs()._replace(ids=ids), reverse=True, implementation=implementation)
 
@@ -121,6 +122,7 @@ def op(name, implementation):
 
 
 @pytest.mark.parametrize("case", VALUES.values(), ids=VALUES)
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_value_by_hand(case, implementation):
     name, data, ids, arguments, desired = case
     out = op(name, implementation)(np.float32(data), np.int32(ids), *arguments)
@@ -128,6 +130,7 @@ def test_a_value_by_hand(case, implementation):
 
 
 @pytest.mark.parametrize("case", GRADIENTS.values(), ids=GRADIENTS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_gradient_by_hand(case, implementation):
     name, data, ids, num_segments, cotangent, desired = case
 
@@ -139,6 +142,7 @@ def test_a_gradient_by_hand(case, implementation):
     assert_close(jax.jit(jax.grad(loss))(np.float32(data)), desired, 1e-6)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_trailing_empty_segments_are_kept(implementation):
     out = op("sum", implementation)(np.float32([1, 2, 3]), Segments.from_lengths([2, 1, 0, 0]))
     np.testing.assert_array_equal(out, [3, 3, 0, 0])

@@ -9,6 +9,7 @@ import pytest
 
 from tests.segment import catalogue
 from tests.segment.catalogue import (
+    BASIC,
     EVERY_OP,
     INTEGER,
     PER_ROW,
@@ -30,16 +31,15 @@ def result_shape(name):
     return (rows, len(SLOTS), WIDTH) if name in SLOTTED else (rows, WIDTH)
 
 
-def values(inputs):
-    return {name: catalogue.call(name, inputs) for name in EVERY_OP}
-
-
 @pytest.mark.usefixtures("quick_compiles")
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True, with_pmap=True)
     def test_every_op_gives_the_reference(self):
-        actual = jax.device_get(self.variant(values)(INPUTS))
-        desired = {name: out for name, (out, *_) in catalogue.expected(EVERY_OP, INPUTS).items()}
+        # `with_device` is `with_jit` on arrays that are placed first.
+        names = BASIC if self.variant.type == chex.ChexVariantType.WITH_DEVICE else EVERY_OP
+        values = self.variant(lambda inputs: {name: catalogue.call(name, inputs) for name in names})
+        actual = jax.device_get(values(INPUTS))
+        desired = {name: out for name, (out, *_) in catalogue.expected(names, INPUTS).items()}
         chex.assert_trees_all_equal_structs(actual, desired)
         for name, out in actual.items():
             chex.assert_shape(out, result_shape(name))

@@ -26,7 +26,7 @@ def checkpointed_in_scan(function):
 @pytest.mark.slow
 def test_gradients_through_scan_and_checkpoint(implementation):
     options = {"wrap": checkpointed_in_scan, "implementation": implementation}
-    catalogue.check((*BASIC, "prod", "cumsum", "top_k"), make_inputs(), **options)
+    catalogue.check((*BASIC, "prod", "cumsum", "shift", "top_k"), make_inputs(), **options)
 
 
 def test_scan_over_ids(implementation):

@@ -11,6 +11,7 @@ import pytest
 from jax import export
 
 import jaxops
+from tests.conftest import QUICK_COMPILES
 from tests.segment import catalogue
 from tests.segment.catalogue import EVERY_OP, Inputs, make_inputs
 
@@ -47,7 +48,7 @@ def test_every_op_and_gradient_runs_in_a_process_without_jaxops(tmp_path):
         input=pickle.dumps((export_ops(EVERY_OP).serialize(), [tuple(call) for call in calls])),
         capture_output=True,
         cwd=tmp_path,
-        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        env={**os.environ, **QUICK_COMPILES, "JAX_PLATFORMS": "cpu"},
     )
     assert process.returncode == 0, process.stderr.decode()
     for results, call in zip(pickle.loads(process.stdout), calls, strict=True):

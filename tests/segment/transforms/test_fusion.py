@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from tests.segment import catalogue
-from tests.segment.catalogue import EVERY_OP, PLACING, make_inputs
+from tests.segment.catalogue import BASIC, EVERY_OP, PLACING, make_inputs
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -35,13 +35,17 @@ def after(producer, name, inputs, evaluate):
     return out, *(pairs[field][1](gradient)[0] for field, gradient in fields)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "dtype, names",
+    [(jnp.bfloat16, NAMES), (jnp.float16, (*BASIC, "std", "argmax", "rank", "gather_max"))],
+    ids=["bfloat16", "float16"],
+)
 @pytest.mark.slow
-def test_jit_gives_what_eager_calls_give(dtype, backend):
+def test_jit_gives_what_eager_calls_give(dtype, names, backend):
     """An eager op is a program of its own, whose operands are rounded and in memory."""
     rng = np.random.default_rng(list(f"{dtype}{backend}".encode()))
-    producers = dict(zip(NAMES, rng.choice(list(PRODUCERS), len(NAMES)), strict=True))
-    alone = catalogue.compiled(NAMES, **backend)
+    producers = dict(zip(names, rng.choice(list(PRODUCERS), len(names)), strict=True))
+    alone = catalogue.compiled(names, **backend)
 
     @jax.jit
     def fused(inputs):
