@@ -42,7 +42,7 @@ plugins:
             show_source: false
             merge_init_into_class: true
             show_if_no_docstring: true
-            filters: ["^(__call__|from_.*|init_cache|mask|num_rows)$"]
+            filters: ["^(__call__|from_.*|init_cache|mask|num_rows|where)$"]
             extensions: [docs/linen_signatures.py]
 
 nav:

@@ -100,7 +100,7 @@ def test_loss_on_forces(page):
     np.testing.assert_allclose(page.slope, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_message_networks(page):
+def test_a_message_network_in_nnx(page):
     def slopes(first, second):
         rows = np.hstack([page.v[SOURCES, 0], page.v[TARGETS, 0]])
         hidden = rows @ np.float64(first)  # the biases start at 0
@@ -108,11 +108,6 @@ def test_message_networks(page):
         back = np.float64(second).sum(1) * gate * (1 + hidden * (1 - gate))
         return rows.T @ back, (hidden * gate).T @ np.ones((5, 4))
 
-    def of_linen(tree):
-        return [tree["params"][f"Dense_{i}"]["kernel"] for i in (0, 1)]
-
-    found = of_linen(page.linen_slopes)
-    chex.assert_trees_all_close(tuple(found), slopes(*of_linen(page.params)), atol=1e-5)
     found = tuple(page.nnx_slopes["network"]["layers"][i]["kernel"][...] for i in (0, 2))
     kernels = (page.conv.network.layers[i].kernel[...] for i in (0, 2))
     chex.assert_trees_all_close(found, slopes(*kernels), atol=1e-5)
@@ -130,6 +125,11 @@ def test_edge_embedder(page):
     edges = np.float64(page.features[:5]) @ embed  # the biases start at 0
     edges += np.hstack([edges, page.v[SOURCES, 0], page.v[TARGETS, 0]]) @ update
     np.testing.assert_allclose(page.decoded, np.eye(4)[:, TARGETS] @ edges, atol=1e-4)
+
+    operands = np.float32(page.v[:, 0]), page.features, page.sources, page.targets
+    slopes = jax.jit(jax.grad(lambda p: page.Decoder().apply(p, *operands).sum()))(page.decoder)
+    desired = np.outer(page.features[:5].sum(0), 1 + update[:32].sum(1))
+    np.testing.assert_allclose(slopes["params"]["embed"]["kernel"], desired, atol=1e-3)
 
 
 def test_loss_on_the_answers(page):

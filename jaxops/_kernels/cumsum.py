@@ -6,20 +6,12 @@ import numpy as np
 
 from jaxops._arrays import expand
 from jaxops._kernels.contraction import broadcast, total
-from jaxops._kernels.kernel import (
-    Linearised,
-    Results,
-    RowKernel,
-    Run,
-    Tangents,
-    kernel_dataclass,
-    parameter,
-)
+from jaxops._kernels.kernel import DirectedKernel, Results, kernel_dataclass
 from jaxops._kernels.split import Split
 
 
 @kernel_dataclass
-class Cumsum(RowKernel):
+class Cumsum(DirectedKernel):
     """The running sum of `x` within each segment, each row included. Padding gives 0.
 
     It is linear. Row i of x reaches every later row of its segment, so the cotangent of row i is
@@ -27,16 +19,6 @@ class Cumsum(RowKernel):
     """
 
     SPLITS = ("edges", "features")
-
-    reverse: bool = parameter(default=False)
-
-    def jvp(self, run: Run, tangents: Tangents) -> Linearised:
-        return run(self), run(self.replace(x=tangents["x"]))[0]
-
-    def transpose(
-        self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array
-    ) -> jax.Array:
-        return run(self.replace(x=cotangent, reverse=not self.reverse))[0]
 
     def spans(self) -> set[str | None]:
         return {"edges"}

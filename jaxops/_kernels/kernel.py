@@ -199,3 +199,18 @@ class RowKernel(Kernel):
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)]
+
+
+@kernel_dataclass
+class DirectedKernel(RowKernel):
+    """A kernel that is linear in `x`, and whose transpose is itself in the other direction."""
+
+    reverse: bool = parameter(default=False)
+
+    def jvp(self, run: Run, tangents: Tangents) -> Linearised:
+        return run(self), run(self.replace(x=tangents["x"]))[0]
+
+    def transpose(
+        self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array
+    ) -> jax.Array:
+        return run(self.replace(x=cotangent, reverse=not self.reverse))[0]

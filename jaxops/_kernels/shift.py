@@ -4,31 +4,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._arrays import expand, where
-from jaxops._kernels.kernel import Linearised, RowKernel, Run, Tangents, kernel_dataclass, parameter
+from jaxops._kernels.kernel import DirectedKernel, kernel_dataclass, parameter
 
 
 @kernel_dataclass
-class Shift(RowKernel):
+class Shift(DirectedKernel):
     """The row `count` places earlier in the segment, or 0 where there is none, and for padding.
 
-    It only moves rows, so its transpose moves them back.
+    It only moves rows, so it takes any dtype.
     """
 
     SPLITS = ("features",)
 
     count: int = parameter()
-    reverse: bool = parameter(default=False)
 
     def invalid_reason(self) -> str | None:
         return None if self.count > 0 else "count must be positive"
-
-    def jvp(self, run: Run, tangents: Tangents) -> Linearised:
-        return run(self), run(self.replace(x=tangents["x"]))[0]
-
-    def transpose(
-        self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array
-    ) -> jax.Array:
-        return run(self.replace(x=cotangent, reverse=not self.reverse))[0]
 
     def by_slices(self) -> jax.Array:
         """The result, if no other row stands between two of one segment."""
