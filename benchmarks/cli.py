@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jaxops
-from benchmarks import harness, machine, report, tables
+from benchmarks import harness, machine, report
 from benchmarks.contestants import Contestant
+from benchmarks.report import tables
 from benchmarks.results import RIVALS, Result, Run, median_of
 from benchmarks.suites import SUITES, WITHOUT_KERNELS
 

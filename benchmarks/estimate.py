@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks import compilers, costs, everyday, tables
+from benchmarks import compilers, costs, everyday
+from benchmarks.report import tables
 
 
 class Report(NamedTuple):

@@ -158,12 +158,12 @@ def test_report_gives_ratios_marks_losses_and_keeps_the_prose(root):
     save_made_up_run(root, "newest-jax")
     assert report.write(root) == ["newest-jax"]
     page = (root / "docs" / "benchmarks.md").read_text(encoding="utf-8")
-    assert "An abacus. JAX 0. Skipped: paddle (not installed)." in page
-    assert "| Pooling | 2.00 | **0.500 ▼** | 1 of 2 | 2.25 | 9.00 | 8.00 |" in page
-    assert "broken failed in pooling, rows, sum: `no kernel`" in page
     assert "## Method" in page
     assert "## GPU" not in page
     cells = (root / "docs" / report.APPENDIX).read_text(encoding="utf-8")
+    assert "An abacus. JAX 0. Skipped: paddle (not installed)." in cells
+    assert "| Pooling | 2.00 | **0.500 ▼** | 1 of 2 | 2.25 | 9.00 | 8.00 |" in cells
+    assert "broken failed in pooling, rows, sum: `no kernel`" in cells
     assert "| max | 16.0 | 8.00 fast | **0.500 ▼** | 9.00 | 1.00 | 0.500 read | 32.0 |" in cells
     assert "the command --save benchmarks/results/newest-jax.json" in cells
 
@@ -173,3 +173,4 @@ def test_report_draws_the_chart(root):
     save_made_up_run(root, "cpu")
     report.write(root)
     assert "2.00x" in (root / "docs" / report.CHART).read_text(encoding="utf-8")
+    assert "| Pooling | 2.00 |" in (root / "docs" / "benchmarks.md").read_text(encoding="utf-8")

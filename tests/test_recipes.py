@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 
 import jaxops
@@ -100,17 +101,25 @@ def test_loss_on_forces(page):
     np.testing.assert_allclose(page.slope, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_a_message_network_in_nnx(page):
-    def slopes(first, second):
-        rows = np.hstack([page.v[SOURCES, 0], page.v[TARGETS, 0]])
-        hidden = rows @ np.float64(first)  # the biases start at 0
-        gate = 1 / (1 + np.exp(-hidden))
-        back = np.float64(second).sum(1) * gate * (1 + hidden * (1 - gate))
-        return rows.T @ back, (hidden * gate).T @ np.ones((5, 4))
+def test_an_nnx_message_closes_over_its_modules(page, quick_compiles):
+    x, rngs = np.float32(page.v[:, 0]), nnx.Rngs(0)
+    network = nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.silu, nnx.Linear(16, 4, rngs=rngs))
 
-    found = tuple(page.nnx_slopes["network"]["layers"][i]["kernel"][...] for i in (0, 2))
-    kernels = (page.conv.network.layers[i].kernel[...] for i in (0, 2))
-    chex.assert_trees_all_close(found, slopes(*kernels), atol=1e-5)
+    def total(network):
+        def message(source, target, _):
+            return network(jax.numpy.concatenate([source, target], 1))
+
+        edges = page.sources, page.targets
+        return jaxops.gather_map_reduce(message, *edges, source_data=x, target_data=x).sum()
+
+    first, second = (np.float64(network.layers[i].kernel[...]) for i in (0, 2))
+    rows = np.hstack([x[SOURCES], x[TARGETS]])
+    hidden = rows @ first  # the biases start at 0
+    gate = 1 / (1 + np.exp(-hidden))
+    back = second.sum(1) * gate * (1 + hidden * (1 - gate))
+    slopes = nnx.jit(nnx.grad(total))(network)["layers"]
+    desired = rows.T @ back, (hidden * gate).T @ np.ones((5, 4))
+    chex.assert_trees_all_close(tuple(slopes[i]["kernel"][...] for i in (0, 2)), desired, atol=1e-5)
 
 
 def test_dropout_gives_each_edge_its_own_mask(page):

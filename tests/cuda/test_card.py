@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from benchmarks import tables, tiles
+from benchmarks import tiles
+from benchmarks.report import tables
 from benchmarks.results import Run
 from benchmarks.suites import SUITES
 from tests.conftest import QUICK_COMPILES

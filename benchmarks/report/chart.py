@@ -8,8 +8,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.report.tables import SCALING, TITLES
 from benchmarks.results import Run, geometric_mean
-from benchmarks.tables import SCALING, TITLES
 
 _WON, _LOST, _INK = "#2b7bba", "#d95f02", "#222222"
 # Text stays text, and the ids in the file stay the same from one drawing to the next.
