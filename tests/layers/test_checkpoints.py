@@ -80,6 +80,7 @@ def test_nnx_resumes_in_mid_stream(tmp_path):
     np.testing.assert_array_equal(nnx_step(other, TOKENS[1]), expected)
 
 
+@pytest.mark.slow
 def test_a_trained_nnx_model_restores_into_its_streaming_twin(tmp_path):
     def model(shift, seed):
         return nnx.Sequential(nnx.Linear(3, 8, rngs=nnx.Rngs(seed)), shift)

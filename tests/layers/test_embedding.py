@@ -140,6 +140,7 @@ def test_the_padding_row_starts_as_zeros(flavour):
     assert table.tolist() == [[1, 1], [0, 0], [1, 1], [1, 1]]
 
 
+@pytest.mark.slow
 def test_partitioning_metadata_survives_zeroing_the_padding_row():
     ones, axes = jax.nn.initializers.ones, ("rows", None)
     layer = create(

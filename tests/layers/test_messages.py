@@ -90,7 +90,7 @@ def test_parameters_checkpoints_values_and_gradients_are_those_of_the_plain_laye
         chex.assert_trees_all_close(step(model, restored), desired, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("library", [linen, haiku])
+@pytest.mark.parametrize("library", [linen, pytest.param(haiku, marks=pytest.mark.slow)])
 def test_leaving_out_initializing_is_named(library):
     with pytest.raises(ValueError, match=r"creates parameters.*initializing=True"):
         library(forgetful).init(KEY, *GRAPH)

@@ -49,6 +49,7 @@ def test_values_and_gradients(flavour, name):
     assert jax.tree.map(lambda a: a.tolist(), run(params, X, IDS)) == (expected, gradients)
 
 
+@pytest.mark.slow
 @each_layer
 def test_half_precision_and_a_further_axis_on_an_explicit_mesh(name):
     arguments, params, more, expected, _ = CASES[name]
