@@ -30,7 +30,7 @@ from jaxops._vision.shift import temporal_shift
 from jaxops._vision.shuffle import channel_shuffle, channel_unshuffle
 from jaxops._vision.stream import init_shift_cache, temporal_shift_step
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GraphPartition",

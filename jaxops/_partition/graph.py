@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._arguments import check_fits
+from jaxops._arguments import Implementation, check_fits
 from jaxops._dispatch import Context
 from jaxops._grouping.segments import Segments
 from jaxops._options import Sharding
@@ -115,7 +115,7 @@ class GraphPartition:
         tree: Any,
         axis_name: Hashable,
         *,
-        implementation: str | None = None,
+        implementation: Implementation | None = None,
         deterministic: bool = False,
     ) -> Any:
         """Appends to this device's rows those of other devices that its edges read.

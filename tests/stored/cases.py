@@ -89,6 +89,11 @@ def new_batches(mask=MASK, packed=PACKED):
     }
 
 
+def new_graph():
+    """Returns a graph in two parts, whose nodes are not in the order of their parts."""
+    return jaxops.partition_graph([1, 2, 0, 2], [0, 0, 1, 2], 3, 2, owners=[1, 0, 1])
+
+
 def new_layer(flavour, name):
     """Returns a layer with the stored settings. An NNX layer's state is zeros."""
     rngs = {"rngs": nnx.Rngs(0)} if name in STATE and STATE[name][0] == "params" else {}

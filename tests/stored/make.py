@@ -1,6 +1,6 @@
 """Stores checkpoints, pickles and exported programs with the jaxops in the working directory.
 
-Each directory here comes from a checkout of the commit that names it, with JAX 0.10.2, Flax 0.12.8
+Each directory here comes from a checkout of the release that names it, with JAX 0.10.2, Flax 0.12.8
 and Orbax 0.12.13. They stand for files that users hold, so never make them again with newer code.
 For a later release, run this in its checkout and name a new directory:
 
@@ -31,6 +31,10 @@ def sum_batches(x, batches):
     return {kind: jaxops.segment_sum(x, segments) for kind, segments in batches.items()}, batches
 
 
+def place(x, graph):
+    return graph.place_nodes(x), graph
+
+
 def main(directory):
     import orbax.checkpoint as ocp
 
@@ -52,7 +56,7 @@ def main(directory):
         checkpoints["linen"][name] = variables
         checkpoints["nnx"][name] = nnx.state(layers["nnx"][name])
     segments = jaxops.Segments.from_lengths(cases.LENGTHS, cases.NUM_ROWS)
-    groupings = {"segments": segments, "batches": cases.new_batches()}
+    groupings = {"segments": segments, "batches": cases.new_batches(), "graph": cases.new_graph()}
 
     functions = {name: getattr(jaxops, name) for name in jaxops.__all__}
     functions["from_lengths"] = jaxops.Segments.from_lengths
@@ -71,6 +75,7 @@ def main(directory):
     for function, *arguments in [
         (pool, np.zeros((cases.NUM_ROWS, 2), np.float32), segments),
         (sum_batches, cases.TOKENS, groupings["batches"]),
+        (place, cases.ROWS, groupings["graph"]),
     ]:
         program = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))
         stored = program(*arguments).serialize(vjp_order=1)

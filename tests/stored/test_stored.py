@@ -25,9 +25,11 @@ RELEASES = {
     "0bbd136": ("PixelShuffle", "PixelUnshuffle", "SegmentNorm", "SegmentDense"),
     "1eaa656": (),
     "099dd25": (),
+    "0.3.0": (),
 }
 # The releases that stored `cases.new_batches`.
-WITH_BATCHES = ("099dd25",)
+WITH_BATCHES = ("099dd25", "0.3.0")
+WITH_GRAPH = ("0.3.0",)
 EXPECTED = {
     "ChannelShuffle": [[0], [3], [1], [4], [2], [5]],
     "ChannelUnshuffle": [[0], [2], [4], [1], [3], [5]],
@@ -87,7 +89,7 @@ def assert_segments(segments):
     assert (segments.num_segments, segments.in_order) == (3, True)
     assert segments.mask.tolist() == [True, True, True, False]
     assert jax.jit(jaxops.segment_mean)(PADDED, segments).tolist() == MEANS
-    # These releases marked the padding of `from_lengths` with `num_segments`.
+    # Before 0.3, releases marked the padding of `from_lengths` with `num_segments`.
     assert jaxops.segment_cumsum(PADDED[:, 1], segments).tolist() == [4, 6, 7, 0]
     assert jaxops.segment_count(segments).tolist() == [2, 0, 1]
 
@@ -115,6 +117,8 @@ def checkpoint(release):
     }
     if release in WITH_BATCHES:
         like["batches"] = cases.new_batches(~cases.MASK, 0 * cases.PACKED)
+    if release in WITH_GRAPH:
+        like["graph"] = jax.tree.map(np.zeros_like, cases.new_graph())
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(path(release, "checkpoint"), like)
 
@@ -170,7 +174,7 @@ def test_pickled_batches(release):
     assert_batches(unpickle(release, "batches"))
 
 
-@pytest.mark.parametrize(("release", "count"), [("1eaa656", 39), ("099dd25", 41)])
+@pytest.mark.parametrize(("release", "count"), [("1eaa656", 39), ("099dd25", 41), ("0.3.0", 44)])
 def test_pickled_functions(release, count):
     functions = unpickle(release, "functions")
     assert functions.pop("partial")(PADDED).tolist() == [[1, 4], [9, 9], [5, 7]]
@@ -210,3 +214,13 @@ def test_an_exported_program_that_takes_and_returns_batches(release):
     cotangents = {"mask": np.float32([10, 20]), "packed": np.float32([1, 2, 3, 4])}
     assert pullback(cotangents)[0].tolist() == [[11, 12, 2], [3, 23, 0]]
     assert_batches(returned)
+
+
+@pytest.mark.parametrize("release", WITH_GRAPH)
+def test_a_partitioned_graph(release):
+    placed, exported = deserialize(release, "place").call(cases.ROWS, cases.new_graph())
+    assert placed.tolist() == [[0, 2], [0, 0], [1, 4], [5, 7]]
+    for graph in (exported, unpickle(release, "graph"), checkpoint(release)["graph"]):
+        assert jax.tree.structure(graph) == jax.tree.structure(cases.new_graph())
+        assert as_lists(jax.tree.leaves(graph)) == as_lists(jax.tree.leaves(cases.new_graph()))
+        assert graph.collect_nodes(placed).tolist() == cases.ROWS.tolist()
