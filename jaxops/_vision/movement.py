@@ -1,5 +1,6 @@
 """Builds an op that only moves elements, and whose gradient is the opposite move."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self
@@ -7,6 +8,7 @@ from typing import Protocol, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
 from jaxops._autodiff import vary_together
@@ -22,6 +24,10 @@ class Move(Protocol):
     @property
     def platform(self) -> Platform:
         """What the move will run on."""
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether XLA must not fuse the move with its neighbours."""
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         """Returns the moved array, as the composition that suits the platform. Ids may steer it."""
@@ -78,10 +84,13 @@ def _paired(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
     )
 
 
-# Without a `jit` of its own, a gather's constant indices would be saved for the backward pass.
-@functools.partial(jax.jit, static_argnums=0)
 def _moved(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
-    apply = functools.partial(_on_bits, move)
+    def apply(x: jax.Array, ids: Ids) -> jax.Array:
+        # JAX 0.10 drops an `optimization_barrier` before it fuses, but keeps such a call.
+        call = set_xla_metadata(inlineable="false")
+        with call if move.stands_alone else contextlib.nullcontext():
+            return _on_bits(move, x, ids)
+
     if _is_sharded(ids, x):
         # An explicit mesh refuses to reshape or slice a sharded axis, which XLA's partitioner can.
         mesh = jax.typeof(x if _is_sharded(x) else ids).sharding.mesh
@@ -95,6 +104,8 @@ def _is_sharded(*arrays: jax.Array | None) -> bool:
     return any(any(spec.partitions) or spec.reduced for spec in specs)
 
 
+# Without a `jit` of its own, a gather's constant indices would be saved for the backward pass.
+@functools.partial(jax.jit, static_argnums=0)
 def _on_bits(move: Move, x: jax.Array, ids: Ids) -> jax.Array:
     """Moves random keys, and the floats whose NaNs XLA would alter, as integers."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):

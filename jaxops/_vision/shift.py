@@ -78,7 +78,10 @@ def temporal_shift(
     edges = fold_edges(op, x.shape[layout.channel], ratio, name, bool(causal))
     delay = 1 if causal or name == "paddle" else -1
     time = layout.time or 0
-    move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, find_platform(x, time))
+    platform = find_platform(x, time)
+    # Up to JAX 0.12, a CPU concatenates along the innermost axis at half the speed of a copy.
+    selects = platform is Platform.CPU and all(size == 1 for size in x.shape[layout.channel + 1 :])
+    move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, platform, selects)
     return _shift(move, x, ids)
 
 
@@ -98,6 +101,9 @@ class _Shift:
     second: int
     delay: int
     platform: Platform
+    # For `_selected`. Fused into a network, its three views would each recompute the layers
+    # before them, and again for every reader.
+    stands_alone: bool
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if not self.second and ids is None:
@@ -108,10 +114,7 @@ class _Shift:
         if x.shape[time] != self.frames:  # a lone clip keeps its rank, as TFLite pads only up to 5
             clips, ids = jax.tree.map(self._by_clip, (x, ids))
             time, channel = time + 1, channel + (channel > time)
-        # Up to JAX 0.12, a CPU concatenates along the innermost axis at half the speed of a copy.
-        innermost = all(size == 1 for size in clips.shape[channel + 1 :])
-        selects = self.platform is Platform.CPU and innermost
-        form = self._selected if selects else self._concatenated
+        form = self._selected if self.stands_alone else self._concatenated
         return form(clips, ids, time, channel).reshape(x.shape)
 
     def opposite(self) -> Self:

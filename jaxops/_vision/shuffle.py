@@ -66,6 +66,7 @@ class _Shuffle:
     groups: int
     size: int
     platform: Platform
+    stands_alone = False
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if 1 in (self.groups, self.size):

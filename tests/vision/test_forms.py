@@ -123,6 +123,16 @@ def test_on_one_cpu_the_shift_and_its_gradient_hold_no_temporary(data_format):
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 8
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
+def test_on_one_cpu_a_channels_last_shift_is_one_pass_that_recomputes_no_neighbour(dtype):
+    def layer(x, ids):
+        return jaxops.temporal_shift(jax.numpy.tanh(x), None, 0.25, "NHWC", segment_ids=ids)
+
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:1], "device")):
+        program = jax.jit(layer).lower(X.astype(dtype), np.arange(8) // 3).compile().as_text()
+    assert (program.count(" tanh("), program.count(" call(")) == (1, 1)
+
+
 def test_a_layout_with_time_keeps_its_rank_which_tflite_limits():
     clips = X.reshape(2, 4, *SHAPE[1:])
     program = jax.jit(lambda x: jaxops.temporal_shift(x, data_format="NTHWC")).lower(clips)
