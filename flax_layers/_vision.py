@@ -117,7 +117,7 @@ def check_shift(layer: TemporalShift | Stream, seg_num: int | None, causal: bool
     read_letters(op, layer.data_format)
     if seg_num is not None:
         as_int(op, "seg_num", seg_num, minimum=1)
-    read_folds(op, layer.shift_ratio, layer.convention, causal)
+    read_folds(op, 0, layer.shift_ratio, layer.convention, causal)  # no channels are known yet
 
 
 def new_cache(layer: Stream, frame: ArrayLike) -> jax.Array:

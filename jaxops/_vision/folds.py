@@ -1,7 +1,6 @@
 """How a `shift_ratio` divides the channels into folds."""
 
 import fractions
-import functools
 import numbers
 from typing import Literal
 
@@ -14,36 +13,26 @@ ShiftConvention = Literal["paddle", "mit"]
 
 
 def read_folds(
-    op: str, shift_ratio: object, convention: object, causal: object
-) -> tuple[float, str]:
-    """Checks the settings of a shift, and returns its ratio and convention."""
-    name = as_choice(op, "convention", convention, ("paddle", "mit"))
+    op: str, channels: int, shift_ratio: float, convention: str, causal: bool
+) -> tuple[int, int, int]:
+    """Returns the channels at which the two folds end, and the first one's delay in frames."""
+    convention = as_choice(op, "convention", convention, ("paddle", "mit"))
     if not isinstance(causal, bool | np.bool_):
         raise TypeError(f"{op}: causal={causal!r} is not a static bool. Pass True or False.")
-    return _as_ratio(op, shift_ratio, 1 if causal else 0.5), name
-
-
-def fold_edges(
-    op: str, channels: int, ratio: float, convention: str, causal: bool = False
-) -> tuple[int, int]:
-    """Returns the channels at which the two folds end. A causal shift's second is empty."""
+    ratio = _as_ratio(op, shift_ratio, 1 if causal else 0.5)
     if jax.export.is_symbolic_dim(channels):
         raise ValueError(
             f"{op}: the number of channels is the symbolic size {channels}, but the folds "
             "depend on it. Give the channel axis a fixed size."
         )
-    first, second = _edges(channels, ratio, convention)
-    return first, first if causal else second
-
-
-@functools.lru_cache(maxsize=1024)
-def _edges(channels: int, ratio: float, convention: str) -> tuple[int, int]:
     if convention == "paddle":
         width = np.float32(channels) * np.float32(ratio)
-        return int(width), int(2 * width)
-    # In floating point 49 * (1 / 49) is below 1, so recover the fraction that was meant.
-    fold = int(channels * fractions.Fraction(ratio).limit_denominator(2**20))
-    return fold, 2 * fold
+        first, second, delay = int(width), int(2 * width), 1
+    else:
+        # In floating point 49 * (1 / 49) is below 1, so recover the fraction that was meant.
+        first = int(channels * fractions.Fraction(ratio).limit_denominator(2**20))
+        second, delay = 2 * first, -1
+    return (first, first, 1) if causal else (first, second, delay)
 
 
 def _as_ratio(op: str, value: object, most: float) -> float:

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxops._arrays import keeping_64_bits
 
@@ -26,7 +25,7 @@ def linear_op(
     A bare `custom_vjp` refuses `jvp` and `linear_transpose`, so a `custom_jvp` stands over it and
     transposes the pullback: dy = (A^T)^T dx. It does not use `symbolic_zeros`, which Pallas
     refuses. Reverse mode transposes that once more. For the gradient to keep every bit,
-    `transposed` must therefore use no element twice, or go through `with_transpose`.
+    `transposed` must therefore use no element twice, or name its own transpose.
     """
     op = jax.custom_jvp(body, nondiff_argnums=(0,))
     reverse = jax.custom_vjp(body, nondiff_argnums=(0,))
@@ -49,18 +48,3 @@ def linear_op(
         return (op if inexact else body)(static, mask, arrays)
 
     return call
-
-
-def with_transpose(
-    apply: Callable[[jax.Array], jax.Array],
-    transposed: Callable[[jax.Array], jax.Array],
-    x: jax.Array,
-) -> jax.Array:
-    """Returns `apply(x)`, which JAX transposes by calling `transposed` instead of looking inside.
-
-    JAX's `linear_call` is meant for this, but has no `vmap` rule. `custom_linear_solve` serves
-    instead: it runs `solve`, transposes to `transpose_solve`, and never calls this `matvec`.
-    """
-    return lax.custom_linear_solve(
-        lambda v: v, x, solve=lambda _, v: apply(v), transpose_solve=lambda _, v: transposed(v)
-    )

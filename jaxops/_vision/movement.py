@@ -1,9 +1,10 @@
 """Builds an op that only moves elements, and whose gradient is the opposite move."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,28 +13,26 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
 from jaxops._autodiff import vary_together
-from jaxops._vision.linear import linear_op, with_transpose
+from jaxops._vision.linear import linear_op
 from jaxops._vision.platforms import Platform
 
 Ids = jax.Array | None
 
 
-class Move(Protocol):
-    """A hashable description of a linear map that keeps its operand's shape and dtype."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Move:
+    """Describes a linear map that keeps its operand's shape and dtype."""
 
-    @property
-    def platform(self) -> Platform:
-        """What the move will run on."""
-
-    @property
-    def stands_alone(self) -> bool:
-        """Whether XLA must not fuse the move with its neighbours."""
+    platform: Platform
+    stands_alone: bool = False  # XLA must not fuse it with its neighbours
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         """Returns the moved array, as the composition that suits the platform. Ids may steer it."""
+        raise NotImplementedError
 
     def opposite(self) -> Self:
         """Returns the transpose of this move."""
+        raise NotImplementedError
 
 
 def movement(name: str) -> Callable[[Move, ArrayLike, ArrayLike | None], jax.Array]:
@@ -56,7 +55,7 @@ def transpose(x: jax.Array, order: Sequence[int], moved: int, platform: Platform
 
 
 def _forward(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
-    # Converters do not know `with_transpose`. So use it only where `linear_transpose` could not get
+    # Converters do not know `_paired`. So use it only where `linear_transpose` could not get
     # through the move itself: for a bitcast, and for `auto_axes`.
     if _nans_would_change(move.platform, x) or _is_sharded(ids, x):
         return _paired(move, ids, x)
@@ -66,7 +65,7 @@ def _forward(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
 def _backward(move: Move, ids: Ids, cotangent: jax.Array) -> jax.Array:
     # `linear_op` transposes this twice. Left to JAX, that turns a gather into a slow scatter, a
     # select into a sum that loses the sign of zero, and a pad into one that sends more frames
-    # between devices. Pallas cannot lower `with_transpose`, and its forms have none of those.
+    # between devices. Pallas cannot lower `_paired`, and its forms have none of those.
     if move.platform is not Platform.LITERAL:
         return _paired(move.opposite(), ids, cotangent)
     return _forward(move.opposite(), ids, cotangent)
@@ -76,12 +75,15 @@ _op = linear_op(_forward, _backward)
 
 
 def _paired(move: Move, ids: Ids, x: jax.Array) -> jax.Array:
-    """The move, with the opposite move as its transpose."""
+    """The move, which JAX transposes by calling the opposite move instead of looking inside.
+
+    JAX's `linear_call` is meant for this, but has no `vmap` rule. `custom_linear_solve` serves
+    instead: it runs `solve`, transposes to `transpose_solve`, and never calls this `matvec`.
+    """
     if jax.typeof(x).sharding.spec.reduced:  # which `custom_linear_solve` refuses
         return _moved(move, ids, x)
-    return with_transpose(
-        functools.partial(_moved, move, ids), functools.partial(_moved, move.opposite(), ids), x
-    )
+    solves = (lambda _, v: _moved(move, ids, v)), (lambda _, v: _moved(move.opposite(), ids, v))
+    return lax.custom_linear_solve(lambda v: v, x, *solves)
 
 
 def _moved(move: Move, ids: Ids, x: jax.Array) -> jax.Array:

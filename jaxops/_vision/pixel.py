@@ -71,20 +71,7 @@ def pixel_unshuffle(
 ) -> jax.Array:
     """Undoes `pixel_shuffle` with the same arguments. It is also known as space to depth.
 
-    Args:
-        x: An array of any dtype.
-        factor: A divisor of the height and of the width.
-        data_format: As in `pixel_shuffle`.
-        convention: As in `pixel_shuffle`.
-
-    Returns:
-        An array with `factor**2` times the channels, and height and width divided by `factor`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxops import pixel_unshuffle
-        >>> pixel_unshuffle(jnp.array([[[0, 1], [2, 3]]]), 2, "CHW").tolist()
-        [[[0]], [[1]], [[2]], [[3]]]
+    `factor` must divide the height and the width.
     """
     op = "pixel_unshuffle"
     x, layout, move = _check(op, x, factor, data_format, convention)
@@ -156,13 +143,9 @@ class _Pixels:
 
 
 _SQUARE = _ROW, _COLUMN = -2, -1
-
-
-def _forward(move: _Pixels, _: None, x: jax.Array) -> jax.Array:
-    return move.apply(x)
-
-
-_op = linear_op(_forward, lambda move, _, cotangent: move.opposite().apply(cotangent))
+_op = linear_op(
+    lambda move, _, x: move.apply(x), lambda move, _, cotangent: move.opposite().apply(cotangent)
+)
 
 
 @functools.partial(jax.jit, static_argnums=0)

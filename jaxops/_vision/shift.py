@@ -12,9 +12,9 @@ from jaxops._arguments import ArrayLike, as_array
 from jaxops._arrays import is_symbolic
 from jaxops._grouping.segments import Segments
 from jaxops._vision.clips import read_clips
-from jaxops._vision.folds import ShiftConvention, fold_edges, read_folds
+from jaxops._vision.folds import ShiftConvention, read_folds
 from jaxops._vision.layout import read_layout
-from jaxops._vision.movement import Ids, movement
+from jaxops._vision.movement import Ids, Move, movement
 from jaxops._vision.platforms import Platform, find_platform
 
 
@@ -65,28 +65,26 @@ def temporal_shift(
         [[20  0 12 13]
          [30 11 22 23]
          [ 0 21 32 33]]
-        >>> print(temporal_shift(clip, data_format="TC", segment_ids=jnp.array([0, 0, -1])))
-        [[ 0 21 12 13]
-         [10  0 22 23]
-         [ 0  0  0  0]]
     """
     op = "temporal_shift"
     x = as_array(op, "x", x)
     layout = read_layout(op, "x", x.shape, data_format)
     frames, ids, id_axes = read_clips(op, x.shape, layout, seg_num, segment_ids)
-    ratio, name = read_folds(op, shift_ratio, convention, causal)
-    edges = fold_edges(op, x.shape[layout.channel], ratio, name, bool(causal))
-    delay = 1 if causal or name == "paddle" else -1
+    folds = read_folds(op, x.shape[layout.channel], shift_ratio, convention, causal)
     time = layout.time or 0
     platform = find_platform(x, time)
-    # Up to JAX 0.12, a CPU concatenates along the innermost axis at half the speed of a copy.
+    # Up to JAX 0.12, a CPU concatenates along the innermost axis at half the speed of a copy, so
+    # there the shift selects. That form must stand alone: fused into a network, its three views
+    # would each recompute the layers before them, and again for every reader.
     selects = platform is Platform.CPU and all(size == 1 for size in x.shape[layout.channel + 1 :])
-    move = _Shift(time, layout.channel, id_axes, frames, *edges, delay, platform, selects)
+    move = _Shift(
+        time, layout.channel, id_axes, frames, *folds, platform=platform, stands_alone=selects
+    )
     return _shift(move, x, ids)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shift:
+class _Shift(Move):
     """Delays channels `[:first]` by `delay` frames and `[first:second]` by `-delay`.
 
     The axis `time` holds one or more clips of `frames` frames. Ids, which lie along `id_axes`, cut
@@ -100,10 +98,6 @@ class _Shift:
     first: int
     second: int
     delay: int
-    platform: Platform
-    # For `_selected`. Fused into a network, its three views would each recompute the layers
-    # before them, and again for every reader.
-    stands_alone: bool
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if not self.second and ids is None:

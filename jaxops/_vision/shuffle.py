@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxops._arguments import ArrayLike, as_array, as_int
 from jaxops._vision.layout import channels_last_hint, read_layout
-from jaxops._vision.movement import Ids, movement, transpose
-from jaxops._vision.platforms import Platform, find_platform
+from jaxops._vision.movement import Ids, Move, movement, transpose
+from jaxops._vision.platforms import find_platform
 
 
 def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
@@ -38,35 +38,18 @@ def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax
 
 
 def channel_unshuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
-    """Undoes `channel_shuffle` with the same `groups`.
-
-    Args:
-        x: An array of any dtype.
-        groups: A positive divisor of the number of channels.
-        data_format: As in `channel_shuffle`.
-
-    Returns:
-        An array with the shape and dtype of `x`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxops import channel_unshuffle
-        >>> channel_unshuffle(jnp.array([0, 3, 1, 4, 2, 5]), groups=2, data_format="C")
-        Array([0, 1, 2, 3, 4, 5], dtype=int32)
-    """
+    """Undoes `channel_shuffle` with the same arguments."""
     move, x = _check("channel_unshuffle", x, groups, data_format)
     return _shuffle(move.opposite(), x, None)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shuffle:
+class _Shuffle(Move):
     """Reads `axis` as a matrix of `groups` rows of `size` channels, and transposes it."""
 
     axis: int
     groups: int
     size: int
-    platform: Platform
-    stands_alone = False
 
     def apply(self, x: jax.Array, ids: Ids) -> jax.Array:
         if 1 in (self.groups, self.size):
@@ -111,4 +94,5 @@ def _check(op: str, x: ArrayLike, groups: int, data_format: str) -> tuple[_Shuff
             f"{op}: groups={groups} does not divide the {channels} channels of "
             f"{layout.description}. Pass a divisor of {channels}.{hint}"
         )
-    return _Shuffle(layout.channel, groups, channels // groups, find_platform(x, layout.channel)), x
+    platform = find_platform(x, layout.channel)
+    return _Shuffle(layout.channel, groups, channels // groups, platform=platform), x

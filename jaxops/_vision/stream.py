@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxops._arguments import ArrayLike, as_array
 from jaxops._vision.exchange import Flags, exchange
-from jaxops._vision.folds import ShiftConvention, fold_edges, read_folds
+from jaxops._vision.folds import ShiftConvention, read_folds
 from jaxops._vision.layout import Layout, read_layout
 from jaxops._vision.meshes import sharded_like
 
@@ -29,19 +29,13 @@ def init_shift_cache(
 
     Returns:
         Zeros shaped like the first fold of one frame, so with no `T` axis.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxops import init_shift_cache
-        >>> init_shift_cache(jnp.ones((2, 7, 7, 64)), 1 / 8, data_format="NHWC").shape
-        (2, 7, 7, 8)
     """
     op = "init_shift_cache"
     if isinstance(frame, jax.ShapeDtypeStruct):
         frame = jnp.zeros(frame.shape, frame.dtype, device=frame.sharding)
     array = as_array(op, "frame", frame)
     layout = read_layout(op, "frame", array.shape, data_format)
-    fold = _fold(op, array, layout, shift_ratio, convention)
+    fold, *_ = read_folds(op, array.shape[layout.channel], shift_ratio, convention, causal=True)
     whole = sharded_like(array, array, layout.channel, layout.time)
     head = lax.slice_in_dim(whole, 0, fold, axis=layout.channel)
     if layout.time is not None and array.shape[layout.time] == 0:
@@ -118,11 +112,6 @@ def checked_step(
     return exchange(layout, array, cache, reset, _read_flags(op, "active", active, array, layout))
 
 
-def _fold(op: str, frame: jax.Array, layout: Layout, shift_ratio: float, convention: str) -> int:
-    folds = read_folds(op, shift_ratio, convention, causal=True)
-    return fold_edges(op, frame.shape[layout.channel], *folds, causal=True)[0]
-
-
 def _check_cache(
     op: str,
     fix: str,
@@ -134,7 +123,8 @@ def _check_cache(
     shape = _without(frame.shape, layout.time)
     axis = _without(tuple(range(frame.ndim)), layout.time).index(layout.channel)
     if settings is not None:
-        expected = (*shape[:axis], _fold(op, frame, layout, *settings), *shape[axis + 1 :])
+        fold, *_ = read_folds(op, shape[axis], *settings, causal=True)
+        expected = (*shape[:axis], fold, *shape[axis + 1 :])
         if cache.shape != expected:
             raise ValueError(
                 f"{op}: cache has shape {cache.shape}, but shift_ratio={settings[0]} and "

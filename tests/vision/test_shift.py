@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxops import temporal_shift
-from jaxops._vision.folds import fold_edges, read_folds
+from jaxops._vision.folds import read_folds
 from tests.vision import reference
 from tests.vision.reference import assert_same_bits, normal
 
@@ -57,8 +57,7 @@ def test_fold_edges(channels, ratio, convention, edges):
 def test_the_papers_rule_for_every_unit_fraction(number):
     for n in range(2, 1025):
         for channels in (n - 1, n, 2 * n - 1, 3 * n, 7 * n, 96, 2048):
-            folds = read_folds("temporal_shift", number(1 / n), "mit", causal=False)
-            edges = fold_edges("temporal_shift", channels, *folds)
+            edges = read_folds("temporal_shift", channels, number(1 / n), "mit", False)[:2]
             assert edges == (channels // n, 2 * (channels // n)), (channels, n)
 
 
