@@ -73,7 +73,7 @@ MOVES = {
     "shuffle": _shuffle(jaxops.channel_shuffle, 2, "NCHW", 2),
     "unshuffle": _shuffle(jaxops.channel_unshuffle, 4, "NHWC", 3),
     "shift": _shift("NCHW", [-1] * 3 + [1] * 3, seg_num=2),
-    # The suite has four devices, so it would not otherwise meet the form for a lone CPU.
+    # The suite has several devices, so it would not otherwise meet the form for a lone CPU.
     "shift_mit": _shift("NTWC", [1] * 3 + [-1] * 3, target=Platform.CPU, convention="mit"),
 }
 OPS = MOVES | {"step": Op(_step_twice, _double_first_fold, _double_first_fold)}

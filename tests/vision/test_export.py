@@ -1,4 +1,4 @@
-"""Saving the vision ops with `jax.export`."""
+"""Saving the vision ops with `jax.export` and `pickle`."""
 
 import os
 import subprocess
@@ -22,6 +22,21 @@ folder = pathlib.Path(sys.argv[1])
 saved = jax.export.deserialize(bytearray((folder / "program").read_bytes()))
 np.save(folder / "out.npy", saved.call(np.load(folder / "x.npy")))
 assert "jaxops" not in sys.modules
+"""
+
+# Each function as release 0.1.0 pickled it, loaded by a process that has not imported jaxops.
+LOAD = r"""
+import pickle
+modules = {
+    "channel_shuffle": "_shuffle",
+    "channel_unshuffle": "_shuffle",
+    "temporal_shift": "_shift",
+    "temporal_shift_step": "_stream",
+    "init_shift_cache": "_stream",
+}
+loaded = {n: pickle.loads(f"cjaxops.{m}\n{n}\n.".encode()) for n, m in modules.items()}
+import jaxops
+assert loaded == {name: getattr(jaxops, name) for name in modules}
 """
 
 
@@ -74,3 +89,8 @@ def test_symbolic_channels_shuffle():
 def test_sizes_that_the_shift_must_know(shape, message):
     with pytest.raises(ValueError, match=message):
         export(lambda x: jaxops.temporal_shift(x, 2), shape)
+
+
+@pytest.mark.slow
+def test_a_released_pickle_of_each_function_loads():
+    subprocess.run([sys.executable, "-c", LOAD], check=True)

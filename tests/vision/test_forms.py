@@ -1,6 +1,5 @@
 """The compositions that shuffle and shift become, and how one is chosen."""
 
-import functools
 import re
 
 import jax
@@ -9,10 +8,12 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 import jaxops
-from jaxops._vision.platforms import Platform, find_platform
+from jaxops._vision.platforms import Platform
 from tests.vision import reference
 from tests.vision.catalogue import SHAPE, aimed
-from tests.vision.reference import assert_same_bits, normal, random_bits
+from tests.vision.reference import assert_same_bits, normal, random_bits, with_gradient
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 X = normal(SHAPE)
 
@@ -71,65 +72,67 @@ def test_every_form_keeps_every_bit_in_both_modes(target):
         assert_same_bits(np.stack(actual), np.stack(expected(x, sign)))
 
 
-@pytest.mark.parametrize(
-    ("platform", "devices", "kind", "target"),
-    [
-        ("cpu", 1, AxisType.Auto, Platform.CPU),
-        ("cpu", 2, AxisType.Auto, Platform.SPLIT_CPU),
-        ("cpu", 2, AxisType.Explicit, Platform.CPU),
-        ("gpu", 1, AxisType.Auto, Platform.ACCELERATOR),
-        ("tpu", 2, AxisType.Auto, Platform.ACCELERATOR),
-    ],
-)
-def test_the_mesh_names_the_target(platform, devices, kind, target):
-    with on(platform, devices, kind):
-        assert find_platform(X, 0) == target
+def form(function):
+    (name,) = names(function) & {"select_n", "concatenate"}
+    return name
+
+
+def test_one_jitted_shift_takes_the_form_of_each_mesh_in_turn():
+    jitted = jax.jit(shift)
+    for *mesh, expected in [
+        ("cpu", 1, AxisType.Auto, "select_n"),
+        ("gpu", 1, AxisType.Auto, "concatenate"),
+        ("cpu", 2, AxisType.Explicit, "select_n"),
+        ("cpu", 2, AxisType.Auto, "concatenate"),
+        ("tpu", 2, AxisType.Explicit, "concatenate"),
+    ]:
+        with on(*mesh):
+            assert form(jitted) == expected, mesh
 
 
 @pytest.mark.parametrize(
-    ("backend", "device", "devices", "target"),
+    ("backend", "device", "devices", "expected"),
     [
-        ("cpu", None, 1, Platform.CPU),
-        ("cpu", None, 4, Platform.SPLIT_CPU),
-        ("gpu", None, 1, Platform.ACCELERATOR),
-        ("gpu", "cpu", 1, Platform.CPU),
+        ("cpu", None, 1, "select_n"),
+        ("cpu", None, 4, "concatenate"),
+        ("gpu", None, 1, "concatenate"),
+        ("gpu", "cpu", 1, "select_n"),
     ],
 )
-def test_with_no_mesh_the_default_device_does(monkeypatch, backend, device, devices, target):
+def test_with_no_mesh_the_default_device_decides(monkeypatch, backend, device, devices, expected):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     monkeypatch.setattr(jax, "device_count", lambda platform: devices)
     with jax.default_device(device):
-        assert find_platform(X, 0) == target
+        assert form(lambda x: shift(x)) == expected
 
 
-def test_one_jitted_function_takes_the_form_of_each_target_in_turn():
-    jitted = jax.jit(shift)
-    for platform in ("cpu", "gpu", "cpu", "tpu"):
-        with on(platform):
-            found = names(jitted) & {"select_n", "concatenate"}
-        assert found == ({"select_n"} if platform == "cpu" else {"concatenate"})
-
-
-@pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
-def test_on_one_cpu_the_shift_and_its_gradient_hold_no_temporary(data_format):
-    def both(x, cotangent):
-        call = functools.partial(jaxops.temporal_shift, seg_num=2, data_format=data_format)
-        out, pullback = jax.vjp(call, x)
-        return out, pullback(cotangent)
-
-    x = normal((4, 24, 24, 24))
+def compiled_for_one_cpu(function, *arrays):
     with jax.set_mesh(Mesh(jax.devices("cpu")[:1], "device")):
-        compiled = jax.jit(both).lower(x, x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 8
+        return function.lower(*arrays).compile()
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "data_format"),
+    [
+        (jaxops.temporal_shift, 2, "NHWC"),
+        (jaxops.temporal_shift, 2, "NCHW"),
+        (jaxops.channel_shuffle, 3, "NCHW"),
+        (jaxops.channel_shuffle, 2, "NHWC"),
+        (jaxops.channel_shuffle, 3, "NHWC"),
+    ],
+)
+def test_on_one_cpu_an_op_and_its_gradient_hold_no_temporary(op, size, data_format):
+    x, both = normal((4, 24, 24, 24)), with_gradient(lambda x: op(x, size, data_format=data_format))
+    assert compiled_for_one_cpu(both, x, x).memory_analysis().temp_size_in_bytes < x.nbytes / 8
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
-def test_on_one_cpu_a_channels_last_shift_is_one_pass_that_recomputes_no_neighbour(dtype):
+def test_on_one_cpu_a_channels_last_shift_does_not_recompute_the_layer_before_it(dtype):
+    @jax.jit
     def layer(x, ids):
         return jaxops.temporal_shift(jax.numpy.tanh(x), None, 0.25, "NHWC", segment_ids=ids)
 
-    with jax.set_mesh(Mesh(jax.devices("cpu")[:1], "device")):
-        program = jax.jit(layer).lower(X.astype(dtype), np.arange(8) // 3).compile().as_text()
+    program = compiled_for_one_cpu(layer, X.astype(dtype), np.arange(8) // 3).as_text()
     assert (program.count(" tanh("), program.count(" call(")) == (1, 1)
 
 

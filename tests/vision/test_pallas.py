@@ -10,6 +10,8 @@ import jaxops
 from tests.vision import reference
 from tests.vision.reference import assert_same_bits, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPE = (8, 8, 384)
 
 

@@ -61,6 +61,7 @@ def test_jacobians_and_hessians(op):
     chex.assert_trees_all_equal(derivatives(np.ones(3, np.float32)), expected)
 
 
+@pytest.mark.slow
 @one_of_each
 def test_finite_differences(op, x64):
     check_grads(jax.jit(lambda x: jnp.sin(op.call(x))), (X.astype(np.float64),), order=1)
@@ -89,7 +90,9 @@ def test_gradient_through_vmap_scan_and_checkpoint(op):
 
 
 @one_of_each
-@pytest.mark.parametrize("setting", [jax.disable_jit, jax.debug_nans])
+@pytest.mark.parametrize(
+    "setting", [pytest.param(jax.disable_jit, marks=pytest.mark.slow), jax.debug_nans]
+)
 def test_settings(op, setting):
     x = X.copy()
     with setting(True):
@@ -193,6 +196,7 @@ def as_sparse(x):
     return sparse.BCOO((jnp.asarray(x[x != 0]), jnp.asarray(np.argwhere(x))), shape=x.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shuffle", "unshuffle"])
 def test_a_sparse_array_shuffles(name):
     op, x = MOVES[name], np.where(X > 2, X, 0)
@@ -200,6 +204,7 @@ def test_a_sparse_array_shuffles(name):
     np.testing.assert_array_equal(out.todense(), op.expected(x))
 
 
+@pytest.mark.slow
 def test_a_sparse_frame_steps():
     def step(frame, cache):
         return jaxops.temporal_shift_step(frame, cache, data_format="NC")

@@ -24,6 +24,8 @@ from tests.vision.reference import (
     with_gradient,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Two sets of values, and where a factor of 3 puts them.
 SMALL = normal((2, 4, 4, 2, 36))
 LARGE = reference.pixel_shuffle(SMALL, 3, "SNHWC")

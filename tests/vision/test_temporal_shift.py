@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from jaxops import temporal_shift
 from jaxops._vision.folds import read_folds
 from tests.vision import reference
-from tests.vision.reference import assert_same_bits, normal
+from tests.vision.reference import assert_same_bits, normal, with_gradient
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 CLIP = np.array([[10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]], np.float32)
 
@@ -84,17 +86,12 @@ def test_layouts(data_format, shape, seg_num, axes):
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(st.integers(1, 4), st.integers(1, 20), st.integers(2, 8), st.booleans())
 def test_values_and_gradients_of_the_papers_shift(frames, channels, divisor, causal):
-    @jax.jit
-    def both(x, cotangent):
-        def shift(x):
-            return temporal_shift(x, frames, 1 / divisor, convention="mit", causal=causal)
-
-        out, pullback = jax.vjp(shift, x)
-        return out, *pullback(cotangent)
+    def shift(x):
+        return temporal_shift(x, frames, 1 / divisor, convention="mit", causal=causal)
 
     x, cotangent = normal((2, 2 * frames, channels, 1, 2))
     offsets = np.repeat([-1] if causal else [1, -1], channels // divisor)
-    out, gradient = both(x, cotangent)
+    out, gradient = with_gradient(shift)(x, cotangent)
     assert_same_bits(out, reference.shift(x, frames, offsets, 0, 1))
     assert_same_bits(gradient, reference.shift(cotangent, frames, -offsets, 0, 1))
 
@@ -102,8 +99,7 @@ def test_values_and_gradients_of_the_papers_shift(frames, channels, divisor, cau
 def test_nan_does_not_cross_between_clips():
     x = np.ones((9, 4, 1, 1), np.float32)
     x[3:6] = np.nan
-    out, pullback = jax.vjp(lambda x: temporal_shift(x, 3), x)
-    for result in (out, *pullback(x)):
+    for result in with_gradient(lambda x: temporal_shift(x, 3))(x, x):
         assert (
             np.isnan(result).any(axis=(1, 2, 3)).tolist() == [False] * 3 + [True] * 3 + [False] * 3
         )

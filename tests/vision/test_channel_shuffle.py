@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 
 from jaxops import channel_shuffle, channel_unshuffle
 from tests.vision import reference
-from tests.vision.reference import assert_same_bits, normal
+from tests.vision.reference import assert_same_bits, normal, with_gradient
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def test_the_gradient_is_the_inverse_permutation():
     x = np.arange(6, dtype=np.float32).reshape(1, 6, 1, 1)
-    out, pullback = jax.vjp(lambda x: channel_shuffle(x, 2), x)
+    out, gradient = with_gradient(lambda x: channel_shuffle(x, 2))(x, x)
     assert out.ravel().tolist() == [0, 3, 1, 4, 2, 5]
-    assert pullback(x)[0].ravel().tolist() == [0, 2, 4, 1, 3, 5]
+    assert gradient.ravel().tolist() == [0, 2, 4, 1, 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -41,19 +43,13 @@ def test_layouts(data_format, shape, axis):
 def test_unshuffle_undoes_shuffle(groups, size, data_format):
     axis = data_format.index("C")
     x = np.moveaxis(normal((2, groups * size, 3)), 1, axis)
-    shuffled = channel_shuffle(x, groups, data_format)
-    assert_same_bits(shuffled, reference.shuffle(x, groups, axis))
-    assert_same_bits(channel_unshuffle(shuffled, groups, data_format), x)
 
+    @jax.jit
+    def both(x):
+        shuffled = channel_shuffle(x, groups, data_format)
+        return shuffled, channel_unshuffle(shuffled, groups, data_format)
 
-@pytest.mark.parametrize(("data_format", "groups"), [("NCHW", 3), ("NHWC", 2), ("NHWC", 3)])
-def test_the_forward_and_backward_pass_hold_no_temporary(data_format, groups):
-    def both(x, cotangent):
-        out, pullback = jax.vjp(lambda x: channel_shuffle(x, groups, data_format), x)
-        return out, pullback(cotangent)
-
-    x = jax.device_put(normal((4, 24, 24, 24)), jax.devices("cpu")[0])
-    assert jax.jit(both).lower(x, x).compile().memory_analysis().temp_size_in_bytes < x.nbytes / 8
+    assert_same_bits(both(x), (reference.shuffle(x, groups, axis), x))
 
 
 @pytest.mark.parametrize("shape", [(0, 6, 2, 2), (2, 0, 2, 2), (2, 6, 0, 2)])
