@@ -143,9 +143,13 @@ class _Pixels:
 
 
 _SQUARE = _ROW, _COLUMN = -2, -1
-_op = linear_op(
-    lambda move, _, x: move.apply(x), lambda move, _, cotangent: move.opposite().apply(cotangent)
-)
+
+
+def _forward(move: _Pixels, _: None, x: jax.Array) -> jax.Array:
+    return move.apply(x)
+
+
+_op = linear_op(_forward, lambda move, _, cotangent: move.opposite().apply(cotangent))
 
 
 @functools.partial(jax.jit, static_argnums=0)
