@@ -31,7 +31,7 @@ def number_runs(
     unused = mark if 0 <= mark <= jnp.iinfo(array.dtype).max else None
 
     values = concrete(array)
-    counts = None if values is None else _runs(np, values, unused).max(1, initial=-1) + 1
+    counts = None if values is None else _runs(np, values, unused)[1].max(1, initial=0)
     if max_per_row is None:
         max_per_row = tokens if counts is None else int(counts.max(initial=0))
     size = as_slots(_OP, "max_per_row", max_per_row, batch)
@@ -41,18 +41,18 @@ def number_runs(
             check = _check(counts.max(), size, f"row {counts.argmax()}")
             raise ValueError(check.message(_OP, counts.max()))
         if isinstance(array, np.ndarray):  # so that a data loader's changing shapes compile nothing
-            return from_host(_segments(np, _runs(np, array, unused), size)), size
+            return from_host(_segments(np, _runs(np, array, unused)[0], size)), size
         checks = False
     return _number_traced(Context(_OP, plain=in_plain_jax()), size, unused, checks, array), size
 
 
-def _runs(xp: Any, ids: Any, padding: int | None, cumsum: Any = None) -> Any:
-    """Each token's run within its row, and -1 for padding. `xp` is `np` or `jnp`."""
+def _runs(xp: Any, ids: Any, padding: int | None, cumsum: Any = None) -> tuple[Any, Any]:
+    """Each token's run in its row or -1, and a column of the rows' counts. `xp` is np or jnp."""
     real = ids >= 0 if padding is None else (ids >= 0) & (ids != np.array(padding, ids.dtype))
     changes = xp.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
     starts = (real & changes[:, : ids.shape[1]]).astype(np.int32)
     counts = cumsum(starts) if cumsum else xp.cumsum(starts, 1, np.int32)
-    return xp.where(real, counts - 1, np.int32(-1))
+    return xp.where(real, counts - 1, np.int32(-1)), counts[:, -1:]
 
 
 def _segments(xp: Any, runs: Any, size: int) -> Any:
@@ -74,9 +74,9 @@ def _number_traced(
         return ctx.run(Cumsum(ids=jnp.zeros_like(starts), segments=1, x=starts))[0]
 
     def number(ids: jax.Array) -> jax.Array:
-        runs = _runs(jnp, ids, padding, None if ctx.plain else cumsum)
+        runs, counts = _runs(jnp, ids, padding, None if ctx.plain else cumsum)
         if checks:
-            runs += steps.enforce(ctx, _check(runs.max() + 1, size))
+            runs += steps.enforce(ctx, _check(counts.max(), size))
         return _segments(jnp, runs, size)
 
     with keeping_64_bits(ids):

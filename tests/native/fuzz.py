@@ -88,7 +88,7 @@ def random_program(rng, ops):
     # The large sizes span several tasks.
     large = rng.integers(60_000, 200_000) // (math.prod(features) + 1)
     rows = int(pick(0, 1, rng.integers(2, 40), rng.integers(40, 600), large, large))
-    segments = int(pick(0, 1, 2, 7, 7, 60, 60, 500, min(rows // 2, 2000)))
+    segments = int(pick(0, 1, 2, 7, 7, 60, 60, 500, min(rows // 2, 2000), min(rows // 4, 8000)))
     most = max(100_000 // (segments * math.prod(features) + 1), 3)  # slots for each segment
     keywords = {
         "top_k": {"k": min(pick(1, 3, 10, 50, 200), most), "largest": pick(True, False)},

@@ -111,9 +111,10 @@ def _variance(k: kernels.Variance, ctx: Context) -> Results:
 
 @register(kernels.Cumsum, kernels.Carry, is_faster=lambda k: True)
 def _cumsum(k: kernels.Cumsum | kernels.Carry, ctx: Context) -> Results:
-    rows = {name: a for name, a in k.operands().items() if name != "ids"}
-    wide = k.replace(**{name: a.astype(readable(a.dtype)) for name, a in rows.items()})
-    return ffi.unflatten(k, call("cumsum", wide, segments=ffi.all_segments(k), reverse=k.reverse))
+    wide = {name: array.astype(readable(array.dtype)) for name, array in k.operands().items()}
+    types = [jax.ShapeDtypeStruct(k.x.shape, wide["x"].dtype)]
+    sums = library.call("cumsum", types, wide, segments=k.segments, reverse=k.reverse)
+    return ffi.unflatten(k, sums)
 
 
 @register(kernels.Shift, is_faster=lambda k: True)

@@ -10,18 +10,20 @@
 
 namespace jaxops {
 
-// A buffer as rows by columns. An absent one has no data.
+// A buffer as rows, along its first axis, by columns. An absent one has no data.
 struct Array {
   template <class T>
   T* as() const {
     return static_cast<T*>(data);
   }
+  int64_t size() const { return rows * columns; }
   // The table whose rows `index` names. With an absent index, edge e has row e.
   Table by(const Array& index) const { return {data, rows, index.as<int32_t>()}; }
 
   void* data = nullptr;
   int64_t rows = 0, columns = 1;
   Type type = Type::kF32;
+  int64_t last_axis = 1;  // its size
 };
 
 // Operands and attributes have the names that `call` in library.py was given.

@@ -14,6 +14,9 @@ template <class T> constexpr bool kHasGradient = !std::is_integral_v<T>;
 constexpr int64_t kAhead = 32;
 // How many bytes ahead indices are prefetched, since amid gathers the hardware does not do it.
 constexpr int64_t kIndexAhead = 1024;
+// The same for arrays that are taken in order, by a loop that would leave memory idle in between:
+// for one or two of them, and for more, or beside a table that needs the cache.
+constexpr int64_t kRowsAhead = 4096, kNearAhead = 2048;
 
 JAXOPS_INLINE inline int64_t row_of(const Table& table, int64_t edge) {
   return table.index ? table.index[edge] : edge;
@@ -21,6 +24,21 @@ JAXOPS_INLINE inline int64_t row_of(const Table& table, int64_t edge) {
 
 JAXOPS_INLINE inline bool has_row(const Table& table, int64_t edge) {
   return static_cast<uint64_t>(row_of(table, edge)) < static_cast<uint64_t>(table.rows);
+}
+
+// `has_row` for a whole vector of edges, of a table that has an index.
+template <class T>
+JAXOPS_INLINE inline bool has_rows(const Table& table, int64_t edge) {
+  const Mask<T> rows = load_tally<T, kLanes<T>>(table.index + edge);
+  return !movemask((rows < 0) | (rows >= static_cast<int32_t>(table.rows)));
+}
+
+// The vector of column[rows[i]].
+template <class T>
+JAXOPS_INLINE inline Vec<T> gathered(const T* column, const int32_t* rows) {
+  if constexpr (kIsHalf<T>)
+    return widen(build<Halves>([&](int i) JAXOPS_INLINE { return column[rows[i]]; }), T{});
+  else return build<Vec<T>>([&](int i) JAXOPS_INLINE { return column[rows[i]]; });
 }
 
 template <class T>
@@ -70,23 +88,43 @@ JAXOPS_INLINE inline int64_t edges_per_block(const Work& w) {
 }
 
 // Goes through one tile of rows [begin, end) of `out`. Zeroes padding, and for the other vectors
-// calls put(tile, edge, offset in the segments' tables, offset in the rows).
+// calls put(tile, edge, offset in the segments' tables, offset in the rows). `prefetches` is for
+// ids in no order, whose rows the processor cannot foresee.
 template <class T, class Tile, class Put>
 JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, int64_t column,
-                                   Put put) {
+                                   bool prefetches, Put put) {
+  constexpr int kBytes = Tile::columns * sizeof(T);
   const int32_t* ids = w.in.index;
   const int64_t width = w.width;
   const uint64_t segments = w.in.rows;
   T* out = static_cast<T*>(w.out.data);
-  for (int64_t e = begin, to = e * width + column; e < end; ++e, to += width) {
+  int64_t e = begin, to = e * width + column;
+  auto step = [&]() JAXOPS_INLINE {
     const int64_t id = ids[e], from = id * width + column;
-    if (static_cast<uint64_t>(id) >= segments) {
-      __builtin_memset(out + to, 0, Tile::columns * sizeof(T));
-      continue;
-    }
+    if (static_cast<uint64_t>(id) >= segments) return void(__builtin_memset(out + to, 0, kBytes));
     unrolled<Tile::count>(
         [&](int i) JAXOPS_INLINE { put(Tile{}, e, from + i * Tile::valid, to + i * Tile::valid); });
+  };
+  if (kBytes >= 32 && prefetches) {
+    const void *in = w.in.data, *best = w.winner.data;
+    const T* key = static_cast<T*>(w.winner_x.data);
+    for (const int64_t stop = lesser(end, w.edges - kAhead); e < stop; ++e, to += width) {
+      const int64_t later = (ids[e + kAhead] * width + column) * int64_t{sizeof(T)};
+      prefetch<kBytes>(in, later);
+      if (key) prefetch<kBytes>(best, later), prefetch<kBytes>(key + to, kRowsAhead);
+      prefetch<kBytes>(out + to, kNearAhead);
+      step();
+    }
   }
+  for (; e < end; ++e, to += width) step();
+}
+
+// Whether a sample of edges [begin, end) shows that their rows of the table are in no order.
+inline bool jumps_about(const Table& table, int64_t begin, int64_t end) {
+  int falls = 0;
+  for (int64_t e = begin + 1; e < lesser(begin + 32, end); ++e)
+    falls += table.index[e] < table.index[e - 1];
+  return falls > 4;
 }
 
 // Calls for_real_vectors on every tile.
@@ -94,9 +132,13 @@ template <class T, int kCount, class Put>
 JAXOPS_INLINE inline void for_real_rows(const Work& w, int64_t begin, int64_t end, Put put) {
   // Rows of several tiles are taken whole, which the processor's prefetching needs.
   const int64_t block = w.width > 8 * kLanes<T> ? 1 : edges_per_block<T>(w);
+  const int64_t bytes = w.width * sizeof(T);
+  const bool prefetches = bytes >= 32 && (w.winner_x.data || w.in.rows * bytes > 1 << 20) &&
+                          jumps_about(w.in, begin, end);
   for (; begin < end; begin += block) {
     for_tiles<T, kCount, kIsTuned<T>>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
-      for_real_vectors<T, decltype(tile)>(w, begin, lesser(begin + block, end), column, put);
+      for_real_vectors<T, decltype(tile)>(w, begin, lesser(begin + block, end), column, prefetches,
+                                          put);
     });
   }
 }
@@ -151,6 +193,31 @@ int64_t broadcast_column(const Work& work, int64_t begin, int64_t end) {
   return begin;
 }
 
+// The same for ids in any order, for as long as there is no padding. Most vectors hold no winner of
+// a max, and need no value.
+template <class T>
+int64_t gather_column(const Work& work, int64_t begin, int64_t end) {
+  constexpr int kRows = kLanes<T>;
+  const Work w = work;
+  for (; begin + kRows <= end; begin += kRows) {
+    const int32_t* ids = w.in.index + begin;
+    if (!has_rows<T>(w.in, begin)) break;
+    auto fetch = [&](const Table& table)
+                     JAXOPS_INLINE { return gathered(static_cast<T*>(table.data), ids); };
+    T* out = static_cast<T*>(w.out.data) + begin;
+    prefetch<1>(ids, kNearAhead), prefetch<1>(out, kNearAhead);
+    if (w.winner.data) {
+      const T* key = static_cast<T*>(w.winner_x.data) + begin;
+      prefetch<1>(key, kNearAhead);
+      const Mask<T> open = wins(load<kRows>(key), fetch(w.winner));
+      store<kRows>(out, movemask(open) ? keep(open, fetch(w.in)) : Vec<T>{});
+    } else {
+      store<kRows>(out, fetch(w.in));
+    }
+  }
+  return begin;
+}
+
 // out[e] = in[index[e]], times the winner mask.
 template <class T>
 void broadcast(const Work& w, int64_t begin, int64_t end) {
@@ -158,7 +225,7 @@ void broadcast(const Work& w, int64_t begin, int64_t end) {
   for (int64_t stop; begin < end; begin = stop) {
     begin = broadcast_column<T>(w, begin, end);
     stop = lesser(begin + 128, end);
-    broadcast_rows<T>(w, begin, stop);
+    broadcast_rows<T>(w, gather_column<T>(w, begin, stop), stop);
   }
 }
 

@@ -21,7 +21,9 @@ Array array_of(const ffi::AnyBuffer& buffer) {
   alignas(8) static char nothing[8];
   const auto shape = buffer.dimensions();
   Array array{buffer.untyped_data() ? buffer.untyped_data() : nothing,
-              shape.size() > 0 ? shape[0] : 1, shape.size() > 1 ? shape[1] : 1};
+              shape.size() > 0 ? shape[0] : 1};
+  for (size_t axis = 1; axis < shape.size(); ++axis) array.columns *= shape[axis];
+  if (shape.size() > 0) array.last_axis = shape.back();
   switch (buffer.element_type()) {
     case ffi::F16: array.type = Type::kF16; break;
     case ffi::BF16: array.type = Type::kBF16; break;

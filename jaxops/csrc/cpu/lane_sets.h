@@ -1,4 +1,4 @@
-// Comparisons as sets of lanes, and reductions across lanes, for sorter.h.
+// Comparisons as sets of lanes, and reductions across lanes.
 #pragma once
 
 #include "vectors.h"
@@ -10,9 +10,6 @@ template <class V>
 JAXOPS_INLINE inline V vector_at(const void* from) {
   return read<V, Lanes<V>::size()>(from);
 }
-
-constexpr auto lower = [](auto a, auto b) JAXOPS_INLINE { return a < b ? a : b; };
-constexpr auto higher = [](auto a, auto b) JAXOPS_INLINE { return a > b ? a : b; };
 
 template <class V, class Pair, int kBy = Lanes<V>::size() / 2>
 JAXOPS_INLINE inline Lane<V> fold(V v, Pair pair) {
@@ -34,6 +31,26 @@ JAXOPS_INLINE inline void for_each_set(int64_t begin, int64_t end, Test test, Vi
     }
     for (; bits; bits &= bits - 1) visit(begin + __builtin_ctzll(bits));
   }
+}
+
+// For each byte, the places of its set bits, and how many there are.
+struct SetBits {
+  constexpr SetBits() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0; bit < 8; ++bit)
+        if (byte >> bit & 1) places[byte][counts[byte]++] = bit;
+    }
+  }
+  uint16_t places[256][8]{};
+  uint8_t counts[256]{};
+};
+constexpr SetBits kSetBits;
+
+// Writes `first` plus the number of each lane that is set in `lanes`, and returns how many there
+// are. `list` needs room for 8.
+JAXOPS_INLINE inline int list_lanes(uint16_t* list, int lanes, uint16_t first) {
+  write<8>(list, read<VectorOf<uint16_t, 8>::type, 8>(kSetBits.places[lanes]) + first);
+  return kSetBits.counts[lanes];
 }
 
 #if defined(__AVX2__)

@@ -3,8 +3,9 @@
 #include "column_weights.h"
 #include "moments.h"
 #include "runs.h"
+#include "scans.h"
 #include "scatter.h"
-#include "softmax.h"
+#include "softmax_runs.h"
 #include "streams.h"
 
 namespace jaxops {
@@ -48,6 +49,7 @@ constexpr Loops loops_for() {
   loops.reducer = reducer_for<T>, loops.broadcast = broadcast<T>;
   if constexpr (kHasGradient<T>) loops.dot = dot<T>;
   if constexpr (std::is_floating_point_v<T>) loops.softmax = kSoftmax<T>;
+  if constexpr (!kIsHalf<T>) loops.scan = scan<T>;
   if constexpr (std::is_same_v<Acc<T>, float>) {
     loops.moments = moments<T>;
     loops.scatter_weighted = scatter_weighted<T>, loops.multiply_rows = multiply_rows<T>;

@@ -83,14 +83,21 @@ class Reduction {
     // most.
     const int64_t repaid =
         std::max<int64_t>(w_.edges / (4 * segments), w_.edges >= 2 * segments ? 2 : 1);
-    const int64_t most = std::min(wanted, repaid);
+    // Where the order of the edges cannot change a bit, one slab for each thread is enough.
+    const bool is_exact = !w_.rounds() && w_.op != Op::kProd;
+    const int64_t most = std::min({wanted, repaid, is_exact ? 2 * workers_.threads() - 1 : wanted});
     int64_t slabs = 1;
     while (table_bytes <= 4 << 20 && 2 * slabs <= most) slabs *= 2;
     const int64_t sharing = (std::min(workers_.threads(), tasks) + slabs - 1) / slabs;
-    // Sharing a slab makes each thread filter all its edges. That costs as much as adding a narrow
-    // row to a table in the cache, so for those one thread takes the whole slab.
-    const bool is_light = !w_.in.index && !w_.winner.data && w_.width <= 16 &&
-                          table_bytes <= (sharing < 4 ? 12 : 4) << 20;
+    // Sharing a slab makes each thread filter all its edges, and fetch the rows beside its own.
+    // That costs more than adding a narrow row to a table in the cache, so one thread takes those
+    // slabs.
+    const bool has_few = sharing < 4;
+    const bool is_light = !w_.in.index && !w_.winner.data && w_.width <= (has_few ? 32 : 16) &&
+                          table_bytes <= (!has_few         ? 4
+                                          : w_.width <= 16 ? 12
+                                                           : 24)
+                                             << 20;
     const std::vector<int64_t> bounds = balanced_ranges(is_light ? 1 : sharing);
     const int64_t ranges = bounds.size() - 1;
 

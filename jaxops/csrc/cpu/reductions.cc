@@ -76,14 +76,55 @@ void dot(const Call& call) {
   if (w.heads > 0) over_edges(call, w, by_column ? own.multiply_rows : own.dot);
 }
 
-// The softmax of x or, given that softmax as `shares`, its Jacobian times x. It works in the
-// result's own buffer, so it needs only one table of segments.
+// Gives each task whole runs, so that it finishes a segment while its rows are in the cache.
+// Returns false if the ids are not sorted, or if one run is so long that the other threads would be
+// idle.
+bool softmax_by_runs(const Call& call, const Work& w) {
+  const auto runs = loops(w.type).softmax.runs;
+  if (!runs || w.width > SoftmaxLoops::kWidestRun) return false;
+  const int32_t* ids = w.in.index;
+  const int64_t tasks = task_count(w.edges * (w.width * size_of(w.type) + 4), w.edges);
+  const int64_t most = std::max(w.edges / 8, 2 * w.edges / tasks);
+  std::vector<int64_t> starts(tasks + 1, w.edges);
+  starts[0] = 0;
+  for (int64_t i = 1; i < tasks; ++i) {
+    int64_t start = std::max(part_start(w.edges, tasks, i), starts[i - 1]);
+    if (const int32_t id = ids[start - 1]; id >= 0 && id < w.in.rows) {  // padding may be cut
+      // A search may pass over ids that are out of order. The tasks then find them.
+      for (int64_t step = 1 << 30; step > 0; step /= 2) {
+        if (start + step <= w.edges && ids[start + step - 1] == id) start += step;
+      }
+    }
+    starts[i] = start;
+  }
+  for (int64_t i = 0; i < tasks; ++i) {
+    if (starts[i + 1] - starts[i] > most) return false;
+  }
+
+  std::vector<Extent> extents(tasks);
+  std::atomic<bool> sorted = true;
+  Workers(call).run(tasks, [&](int64_t i) {
+    if (sorted && !runs(w, starts[i], starts[i + 1], &extents[i])) sorted = false;
+  });
+  for (int64_t i = 0, last = -1; i < tasks; last = std::max(last, extents[i++].last)) {
+    if (extents[i].first <= last) return false;
+  }
+  return sorted;
+}
+
+// The softmax of x or, given that softmax as `shares`, its Jacobian times x. For ids in any order
+// it takes four passes, in the result's own buffer, so it needs only one table of segments.
 void softmax(const Call& call) {
   const Array x = call.operand("x"), shares = call.operand("shares"), rows = call.result(0);
-  Scratch scratch;
+  const Array ids = call.operand("ids");
   Work w;
   w.edges = rows.rows, w.width = rows.columns, w.type = w.out_type = rows.type;
-  const UsedSegments used(scratch, call.operand("ids"), call.number("segments"));
+  w.in = {nullptr, call.number("segments"), ids.as<int32_t>()};
+  w.out = rows.by({}), w.other = x.by({}), w.shares = shares.data;
+  if (softmax_by_runs(call, w)) return;
+
+  Scratch scratch;
+  const UsedSegments used(scratch, ids, w.in.rows);
   const Table table{scratch.take<char>(used.count, w.width * size_of(w.type)), used.count,
                     used.ids};
   auto into_table = [&, w](Op op, const Array& from) mutable {
@@ -93,7 +134,7 @@ void softmax(const Call& call) {
     over_segments(call, w);
   };
   const SoftmaxLoops passes = loops(w.type).softmax;
-  w.in = table, w.out = rows.by({}), w.other = x.by({}), w.shares = shares.data;
+  w.in = table;
   if (!shares.data) into_table(Op::kMax, x);
   over_edges(call, w, shares.data ? passes.weigh : passes.exponentiate);
   into_table(Op::kSum, rows);
@@ -123,11 +164,39 @@ void variance(const Call& call) {
   });
 }
 
-const Handler kHandlers[] = {{"reduce", reduce},
-                             {"broadcast", broadcast},
-                             {"dot", dot},
-                             {"softmax", softmax},
-                             {"variance", variance}};
+// Operands come in their own shapes, since XLA's loop for whatever makes one is several times
+// slower with a reshape fused into it. The entries of a batch are independent, so threads share
+// them out.
+void cumsum(const Call& call) {
+  const Array ids = call.operand("ids"), x = call.operand("x"), weights = call.operand("weights");
+  if (x.size() == 0) return;
+  char* const out = call.result(0).as<char>();
+  const int64_t segments = call.number("segments"), reverse = call.number("reverse");
+  Work each;
+  each.edges = ids.last_axis, each.width = x.size() / ids.size();
+  each.heads = weights.data ? weights.size() / ids.size() : 1;
+  const int64_t entries = ids.size() / each.edges, bytes = size_of(x.type);
+  const int64_t total_bytes = each.width * (x.type == Type::kI32 ? 4 : 8);
+  const int64_t tasks = task_count(x.size() * bytes, entries);
+  Workers(call).run_allocating(tasks, [&](int64_t task) {
+    Work w = each;
+    Scratch scratch;
+    char* totals = scratch.take<char>(UsedSegments::most(w.edges, segments), total_bytes);
+    for (int64_t i = part_start(entries, tasks, task), end = part_start(entries, tasks, task + 1);
+         i < end; ++i) {
+      const int64_t row = i * w.edges;
+      Scratch ranks;
+      const UsedSegments used(ranks, {ids.as<int32_t>() + row, w.edges}, segments);
+      w.other = {std::memset(totals, 0, used.count * total_bytes), used.count, used.ids};
+      w.in.data = x.as<char>() + row * w.width * bytes, w.out.data = out + row * w.width * bytes;
+      if (weights.data) w.weights = weights.as<char>() + row * w.heads * bytes;
+      loops(x.type).scan(w, reverse);
+    }
+  });
+}
+
+const Handler kHandlers[] = {{"reduce", reduce},   {"broadcast", broadcast}, {"dot", dot},
+                             {"softmax", softmax}, {"variance", variance},   {"cumsum", cumsum}};
 
 }  // namespace
 }  // namespace jaxops

@@ -9,9 +9,9 @@ namespace {
 // Calls body(edge, its tile of `in`) for those of edges [begin, end) whose index is in range.
 template <class T, class Tile, class Body>
 JAXOPS_INLINE inline void for_gathered(const Work& w, int64_t begin, int64_t end, int64_t column,
-                                       Body body) {
+                                       Body body, int64_t ahead = kAhead) {
   const T* in = static_cast<T*>(w.in.data) + column;
-  const int32_t *index = w.in.index, *later = index + lesser(kAhead, w.edges - end);
+  const int32_t *index = w.in.index, *later = index + lesser(ahead, w.edges - end);
   const int64_t width = w.width;
   const uint64_t rows = w.in.rows;
   prefetch<128>(index + begin, kIndexAhead);
@@ -31,6 +31,45 @@ JAXOPS_INLINE inline void for_head_tiles(const Work& w, int64_t columns_per_head
   }
 }
 
+// Sums the gathered rows of a window's runs straight into the results. No row is prefetched between
+// two runs, and `Cursor` would spend so long there that memory stood idle for a fifth of the time.
+template <class T, int kTile>
+JAXOPS_APART void sum_wide_window(const Work& work, const Window& window) {
+  const Work w = work;
+  const int32_t* ids = w.out.index;
+  // Looking further ahead gains a tenth on a table beyond the cache, and loses as much on others.
+  const int64_t ahead =
+      w.width <= 64 && w.in.rows * w.width * sizeof(T) > 16 << 20 ? 2 * kAhead : kAhead;
+  for (int64_t run = 0, start = window.begin, stop; run < window.runs; ++run, start = stop) {
+    stop = window.begin + window.ends[run];
+    T* out = cell<T>(w, w.out, start, 0);
+    const int64_t until_next = (ids[stop] - ids[start]) * w.width;
+    prefetch<128>(ids + start, kWindowEdges * sizeof *ids);
+    for_tiles<T, kTile>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
+      constexpr int kValid = tile.valid, kCount = tile.count;
+      Vec<T> sums[kCount] = {};
+      auto add = [&](auto scale) JAXOPS_INLINE {
+        for_gathered<T, decltype(tile)>(
+            w, start, stop, column,
+            [&](int64_t e, const T* in) JAXOPS_INLINE {
+              const Vec<T> factor = scale(e);
+              unrolled<kCount>(
+                  [&](int i) JAXOPS_INLINE { sums[i] += load<kValid>(in + i * kValid) * factor; });
+            },
+            ahead);
+      };
+      if (w.weights) add([&](int64_t e) JAXOPS_INLINE { return weight<T>(w, w.weights, e, 0); });
+      else add([](int64_t) JAXOPS_INLINE { return splat<Vec<T>>(1); });
+      unrolled<kCount>([&](int i)
+                           JAXOPS_INLINE { store<kValid>(out + column + i * kValid, sums[i]); });
+      for (int64_t empty = w.width; empty < until_next; empty += w.width)
+        unrolled<kCount>([&](int i) JAXOPS_INLINE {
+          store<kValid>(out + empty + column + i * kValid, Vec<T>{});
+        });
+    });
+  }
+}
+
 template <class T, Op kOp>
 bool runs(const Work& work, const Chunk* chunk) {
   using S = State<T, kOp>;
@@ -43,8 +82,11 @@ bool runs(const Work& work, const Chunk* chunk) {
   const Work w = work;
   const auto flip = S::flip_of(w);
   const int64_t block = edges_per_block<T>(w), columns_per_head = w.width / w.heads;
+  constexpr bool kHasWideWindows = kOp == Op::kSum && std::is_same_v<T, float>;
+  const bool is_wide = kHasWideWindows && w.in.index && w.width > kNarrow && w.width <= kWide &&
+                       !w.counted && w.out_type == w.type;
   // The edge from which to look for a window of short runs again.
-  int64_t look = w.width > 0 && w.width <= kNarrow && w.heads == 1 ? 0 : w.edges;
+  int64_t look = (is_wide || (w.width > 0 && w.width <= kNarrow)) && w.heads == 1 ? 0 : w.edges;
 
   Cursor<Acc<T>> c(work, *chunk);
   while (c.next(block)) {
@@ -52,7 +94,8 @@ bool runs(const Work& work, const Chunk* chunk) {
     if (begin >= look && c.edges == 0 && c.segment != chunk->first) {
       if constexpr (kHasWindows) {
         if (Window window; window.find(work, *chunk, begin)) {
-          reduce_window<T, kOp>(work, window);
+          if (!is_wide) reduce_window<T, kOp>(work, window);
+          else if constexpr (kHasWideWindows) sum_wide_window<T, kTile>(work, window);
           c.end = window.end, c.open(w.out.index[window.end]);
           continue;
         }

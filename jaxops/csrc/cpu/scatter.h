@@ -1,6 +1,7 @@
 // Reduces edges whose ids are in no order, by combining each into its segment's row in memory.
 #pragma once
 
+#include "lane_sets.h"
 #include "states.h"
 
 namespace jaxops {
@@ -30,6 +31,8 @@ JAXOPS_INLINE inline void add_tile(Partials partials, int64_t to, const T* from,
         .template add_to<kValid>(partials, to + i * kValid, flip);
   });
 }
+
+constexpr auto kUnchanged = [](auto v, int) JAXOPS_INLINE { return v; };
 
 // Scatters the same tile of every head.
 template <class T, Op kOp, class Tile>
@@ -107,22 +110,73 @@ JAXOPS_APART void scatter_rows(const Work& work, Partials partials, int64_t begi
   const int64_t width = kWidth ? kWidth : w.width, bytes = width * sizeof(Acc<T>);
   const uint64_t segments = w.out.rows;
   // For narrow rows, prefetching a table that is in the cache would double the work.
-  const bool prefetches = bytes > 64 || (kWidth != 1 && w.out.rows * bytes > 1 << 20);
-  const int64_t prefetch_until = prefetches ? w.edges - kAhead : 0;
-  const T* in = static_cast<T*>(w.in.data) + begin * width;
-  for (int64_t e = begin; e < end; ++e, in += width) {
-    const int64_t id = ids[e];
-    if (static_cast<uint64_t>(id) >= segments) continue;
+  const bool prefetches = bytes > 64 || w.out.rows * bytes > 1 << 20;
+  constexpr int64_t kEdgesAhead = kWidth > 0 ? 2 * kAhead : kAhead;  // narrow rows go by faster
+  const int64_t prefetch_until = prefetches ? w.edges - kEdgesAhead : 0;
+  const T* in = static_cast<T*>(w.in.data);
+  auto add_row = [&](int64_t e, int64_t id, bool looks_ahead) JAXOPS_INLINE {
+    if (__builtin_expect(static_cast<uint64_t>(id) >= segments, false)) return;
     auto add = [&](auto tile, int64_t column) JAXOPS_INLINE {
-      if (e < prefetch_until) {
-        prefetch_tile<T, kOp, decltype(tile)>(partials, ids[e + kAhead] * width + column);
-        if (column == 0) prefetch<1>(in, 2048);
+      const T* from = in + e * width + column;
+      if (looks_ahead && e < prefetch_until) {
+        prefetch_tile<T, kOp, decltype(tile)>(partials, ids[e + kEdgesAhead] * width + column);
+        if (kWidth == 0) prefetch<tile.columns * sizeof(T)>(from, kRowsAhead);
       }
-      add_tile<T, kOp, decltype(tile)>(partials, id * width + column, in + column, e, flip,
-                                       [](Vec<T> v, int) JAXOPS_INLINE { return v; });
+      add_tile<T, kOp, decltype(tile)>(partials, id * width + column, from, e, flip, kUnchanged);
     };
-    for_tiles<T, kWidth ? 1 : S::kTile, kWidth == 3>(0, width, add);
+    if constexpr (kWidth > 0) add(Tile<kWidth, 1>{}, 0);
+    else for_tiles<T, S::kTile>(0, width, add);
+  };
+  if constexpr (kWidth > 0 && kIsTuned<T>) {
+    constexpr int kRows = 4;
+    // For a single column even the question whether to prefetch the table would cost a fifth.
+    for (; (kWidth > 1 || !prefetches) && begin + kRows <= end; begin += kRows) {
+      prefetch<1>(ids + begin, kNearAhead);
+      prefetch<kRows * kWidth * sizeof(T)>(in + begin * kWidth, kNearAhead);
+      int64_t own[kRows];  // read before any store, which for all the compiler knows may hit them
+      unrolled<kRows>([&](int i) JAXOPS_INLINE { own[i] = ids[begin + i]; });
+      unrolled<kRows>([&](int i) JAXOPS_INLINE { add_row(begin + i, own[i], kWidth > 1); });
+    }
   }
+  for (; begin < end; ++begin) add_row(begin, ids[begin], true);
+}
+
+// For a max of a single column. Once a segment has had a few edges, most are below its max so far.
+// So this compares a vector of them at a time, and scatters only the rest. Where those turn out to
+// be many, it scatters the next blocks whole. Returns where it stopped.
+template <class T, Op kOp>
+JAXOPS_APART int64_t scatter_contenders(const Work& work, Partials partials, int64_t begin,
+                                        int64_t end) {
+  using S = State<T, kOp>;
+  constexpr int64_t kBlock = 512, kRows = kLanes<T>;
+  const Work w = work;
+  const auto flip = S::flip_of(w);
+  const int32_t* ids = w.out.index;
+  const T* in = static_cast<T*>(w.in.data);
+  const auto* best = static_cast<Acc<T>*>(partials.values);
+  uint16_t contenders[kBlock + 8];
+  while (begin + kBlock <= end) {
+    int64_t count = 0;
+    for (int64_t i = 0, e = begin; i < kBlock; i += kRows, e += kRows) {
+      prefetch<1>(ids + e, kNearAhead), prefetch<1>(in + e, kNearAhead);
+      Mask<T> loses{};
+      if (has_rows<T>(w.out, e))
+        loses = S::flipped(load<kRows>(in + e), flip) < S::flipped(gathered(best, ids + e), flip);
+      count += list_lanes(contenders + count, movemask(~loses), i);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t e = begin + contenders[i];
+      if (has_row(w.out, e))
+        add_tile<T, kOp, Tile<1, 1>>(partials, ids[e], in + e, e, flip, kUnchanged);
+    }
+    begin += kBlock;
+    if (count > kBlock / (S::kTallies ? 2 : 4)) {
+      const int64_t stop = lesser(begin + 32 * kBlock, end);
+      scatter_rows<T, kOp>(work, partials, begin, stop);
+      begin = stop;
+    }
+  }
+  return begin;
 }
 
 template <class T, Op kOp>
@@ -130,7 +184,11 @@ void scatter(const Work& w, Partials partials, int64_t begin, int64_t end, int64
              int64_t high) {
   const int32_t* ids = w.out.index;
   if (!w.in.index && !w.winner.data && high - low == w.out.rows) {
-    scatter_rows<T, kOp>(w, partials, begin, end);
+    int64_t done = begin;
+    if constexpr (State<T, kOp>::kIsMax && kIsTuned<T>) {
+      if (w.width == 1) done = scatter_contenders<T, kOp>(w, partials, begin, end);
+    }
+    scatter_rows<T, kOp>(w, partials, done, end);
     for (int64_t e = begin; w.counted && e < end; ++e)
       if (has_row(w.out, e)) ++partials.counts[ids[e]];
     return;

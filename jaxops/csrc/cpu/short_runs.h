@@ -3,14 +3,15 @@
 #pragma once
 
 #include "cursor.h"
+#include "lane_sets.h"
 
 namespace jaxops {
 namespace {
 
 // A window is up to this many edges, whose segments have up to this many results.
 constexpr int64_t kWindowEdges = 1024, kWindowCells = 4096;
-// Rows are narrow up to this many columns.
-constexpr int64_t kNarrow = 16;
+// Rows are narrow up to kNarrow columns. Gathered sums of up to kWide use windows too, in runs.h.
+constexpr int64_t kNarrow = 16, kWide = 256;
 // A window is used where runs average under kShortRun edges. Under kTinyRun, the mispredicted
 // branch at each run's end dominates, so the window goes edge by edge with no branch. Rows that are
 // gathered or take several vectors gain only from that second way, and use it under kTinyOtherwise.
@@ -35,43 +36,39 @@ JAXOPS_INLINE inline State<T, kOp> reduce_column(const T* in, int64_t begin, int
   return state;
 }
 
-// For each byte, the places of its set bits, and how many there are.
-struct SetBits {
-  constexpr SetBits() {
-    for (int byte = 0; byte < 256; ++byte) {
-      for (int bit = 0; bit < 8; ++bit)
-        if (byte >> bit & 1) places[byte][counts[byte]++] = bit;
-    }
+// Lists each `end` in [1, count] at which ids[end] starts a run, and returns how many there are.
+// `count` is a multiple of the lanes, and `ends` has room for 8 more. Sets `falls` where ids do.
+JAXOPS_INLINE inline int64_t list_run_ends(const int32_t* ids, int64_t count, uint16_t* ends,
+                                           Vec<int32_t>& falls) {
+  constexpr int kIds = kLanes<int32_t>;
+  int64_t found = 0;
+  for (int64_t e = 0; e < count; e += kIds) {
+    const Vec<int32_t> here = load<kIds>(ids + e), after = load<kIds>(ids + e + 1);
+    found += list_lanes(ends + found, movemask(after != here), e + 1);
+    falls |= after < here;
   }
-  uint16_t places[256][8]{};
-  uint8_t counts[256]{};
-};
-constexpr SetBits kSetBits;
+  return found;
+}
 
 // Whole runs, in order, with no padding, that stop before the chunk's last segment.
 struct Window {
   // Looks for one from `from`, which starts a run.
   JAXOPS_APART bool find(const Work& w, const Chunk& chunk, int64_t from) {
     using Ids = Vec<int32_t>;
-    using Places = VectorOf<uint16_t, 8>::type;
     constexpr int kIds = kLanes<int32_t>;
-    const int32_t *ids = w.out.index + from, *sources = w.in.index;
-    const int64_t limit = lesser(chunk.last, ids[0] + kWindowCells / w.width);
-    const bool by_edge = sources || (w.width > 4 && w.width != 8);
+    // Wide rows need no buffer for their results, and their loop checks the sources itself.
+    const bool is_wide = w.width > kNarrow;
+    const int32_t *ids = w.out.index + from, *sources = is_wide ? nullptr : w.in.index;
+    const int64_t limit =
+        is_wide ? chunk.last : lesser(chunk.last, ids[0] + kWindowCells / w.width);
+    const bool by_edge = !is_wide && (sources || (w.width > 4 && w.width != 8));
     const int64_t longest = by_edge ? kTinyOtherwise : kShortRun;
     int64_t count = lesser(kWindowEdges, lesser(chunk.end - 1, w.edges - kIds) - from) & -kIds;
     while (count > 0 && ids[count] > limit) count = count / 2 & -kIds;
     if (count <= 0 || (int64_t{ids[count]} - ids[0]) * longest < count) return false;
 
     Ids faults{};
-    Places next = splat<Places>(1);
-    int64_t found = 0;
-    for (int64_t e = 0; e < count; e += kIds, next += kIds) {
-      const Ids here = load<kIds>(ids + e), after = load<kIds>(ids + e + 1);
-      const int changes = movemask(after != here);
-      write<8>(ends + found, read<Places, 8>(kSetBits.places[changes]) + next);
-      faults |= after < here, found += kSetBits.counts[changes];
-    }
+    const int64_t found = list_run_ends(ids, count, ends, faults);
     for (int64_t e = from + 1; sources && e <= from + count; e += kIds) {
       const Ids rows = load<kIds>(sources + e);
       faults |= (rows < 0) | (rows >= static_cast<int32_t>(w.in.rows));

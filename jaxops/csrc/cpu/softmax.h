@@ -19,10 +19,38 @@ JAXOPS_INLINE inline Vec<T> exp_of_nonpositive(Vec<T> x) {
   constexpr T kRounder = T(int64_t{3} << (kFraction - 1)) + (Limits::max_exponent - 1);
   const Vec<T> rounded = x * T(1.44269504088896341) + kRounder, n = rounded - kRounder;
   const Vec<T> r = x - n * kLn2High - n * kLn2Low;
-  Vec<T> series = splat<Vec<T>>(1);
-  unrolled<kDegree>([&](int i) JAXOPS_INLINE { series = r * (T{1} / (kDegree - i)) * series + 1; });
+  // The Taylor series as its even and its odd terms, which do not wait for each other.
+  const Vec<T> square = r * r;
+  double coefficient = 1;  // of r^k, for k from kDegree down
+  unrolled<kDegree>([&](int i) JAXOPS_INLINE { coefficient /= i + 1; });
+  Vec<T> halves[2];
+  unrolled<kDegree + 1>([&](int i) JAXOPS_INLINE {
+    const Vec<T> term = splat<Vec<T>>(i < kDegree - 1 ? coefficient : 1);
+    halves[i % 2] = i < 2 ? term : halves[i % 2] * square + term;
+    coefficient *= kDegree - i;
+  });
+  const Vec<T> series = halves[0] * r + halves[1];
   const Vec<T> power = (Vec<T>)((Mask<T>)rounded << kFraction);
   return keep(~(n < T{Limits::min_exponent}), series * power);
+}
+
+// The nearest finite number. NaN stays.
+template <class T>
+JAXOPS_INLINE inline Vec<T> finite_part(Vec<T> v) {
+  const Vec<T> largest = splat<Vec<T>>(std::numeric_limits<T>::max());
+  return higher(-largest, lower(largest, v));
+}
+
+// exp(x - peak) for a finite peak, where +inf counts as the largest finite number.
+template <class T>
+JAXOPS_INLINE inline Vec<T> power_of(Vec<T> x, Vec<T> peak) {
+  return exp_of_nonpositive<T>(lower(peak, x) - peak);
+}
+
+// share * x, and 0 where the share is, whatever x holds.
+template <class V>
+JAXOPS_INLINE inline V weighted(V share, V x) {
+  return keep(share != 0, share * x);
 }
 
 // out[at] = f(from[at], tile, at), for each vector of rows [begin, end) laid end to end.
@@ -35,29 +63,26 @@ JAXOPS_INLINE inline void update_cells(const Work& w, int64_t begin, int64_t end
   });
 }
 
-// out = exp(other - the peak `in` of its segment), where +inf counts as the largest finite number.
+// out = exp(other - the peak `in` of its segment).
 template <class T>
 void exponentiate(const Work& w, int64_t begin, int64_t end) {
-  const Vec<T> largest = splat<Vec<T>>(std::numeric_limits<T>::max());
   const T* peaks = static_cast<T*>(w.out.data);
   for (const int64_t block = edges_per_block<T>(w); begin < end; begin += block) {
     const int64_t stop = lesser(begin + block, end);
     broadcast<T>(w, begin, stop);
-    update_cells<T>(
-        w, begin, stop, w.other.data, [&](Vec<T> x, auto tile, int64_t at) JAXOPS_INLINE {
-          const Vec<T> peak = load<tile.valid>(peaks + at);
-          const Vec<T> shift = peak > largest ? largest : peak < -largest ? -largest : peak;
-          return exp_of_nonpositive<T>((x > largest ? largest : x) - shift);
-        });
+    update_cells<T>(w, begin, stop, w.other.data,
+                    [&](Vec<T> x, auto tile, int64_t at) JAXOPS_INLINE {
+                      return power_of<T>(x, finite_part<T>(load<tile.valid>(peaks + at)));
+                    });
   }
 }
 
-// out = shares * other, and 0 where the share is, whatever `other` holds.
+// out = shares * other.
 template <class T>
 void weigh(const Work& w, int64_t begin, int64_t end) {
   const T* other = static_cast<T*>(w.other.data);
   update_cells<T>(w, begin, end, w.shares, [&](Vec<T> share, auto tile, int64_t at) JAXOPS_INLINE {
-    return keep(share != 0, share * load<tile.valid>(other + at));
+    return weighted(share, load<tile.valid>(other + at));
   });
 }
 
@@ -74,10 +99,6 @@ void apply_totals(const Work& w, int64_t begin, int64_t end) {
         else store<kValid>(out + to, v / (total < 1 ? splat<Vec<T>>(1) : total));
       });
 }
-
-template <class T>
-constexpr SoftmaxLoops kSoftmax{exponentiate<T>, apply_totals<T, false>, weigh<T>,
-                                apply_totals<T, true>};
 
 }  // namespace
 }  // namespace jaxops

@@ -63,7 +63,9 @@ inline unsigned current_core() {
 // Uninitialised memory that lives as long as this does. Throws std::bad_alloc.
 class Scratch {
  public:
-  ~Scratch() { held_ -= bytes_; }
+  ~Scratch() {
+    if (bytes_) held_ -= bytes_;
+  }
 
   // The most bytes that all scratch together has held since the last call.
   static int64_t take_peak() { return peak_.exchange(held_); }

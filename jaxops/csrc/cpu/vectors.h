@@ -61,6 +61,10 @@ JAXOPS_INLINE inline V splat(S value) {
   return static_cast<Lane<V>>(value) - V{};  // unlike adding 0, this keeps the sign of -0.0
 }
 
+// Where either is NaN, these give `b`.
+constexpr auto lower = [](auto a, auto b) JAXOPS_INLINE { return a < b ? a : b; };
+constexpr auto higher = [](auto a, auto b) JAXOPS_INLINE { return a > b ? a : b; };
+
 template <int kBy, class V>
 JAXOPS_INLINE inline V rotate(V v) {
   return build<V>([&](int i) JAXOPS_INLINE { return v[(i + kBy) % Lanes<V>::size()]; });

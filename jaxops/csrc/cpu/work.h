@@ -101,7 +101,18 @@ struct Moments {
 using MomentsLoop = void (*)(const Work&, const Moments&, int64_t low, int64_t high);
 using EdgeLoop = void (*)(const Work&, int64_t begin, int64_t end);
 
+// The lowest and the highest segment that a stretch of edges holds. With none, `first` > `last`.
+struct Extent {
+  int64_t first = INT64_MAX, last = -1;
+};
+
 struct SoftmaxLoops {
+  static constexpr int64_t kWidestRun =
+      128;  // the most columns for `runs`, which strides over them
+
+  // Does all the work for whole runs. Returns false, having written only to their rows, unless each
+  // segment is one run and they are in order.
+  bool (*runs)(const Work&, int64_t begin, int64_t end, Extent*);
   EdgeLoop exponentiate, normalise, weigh, centre;
 };
 
@@ -113,6 +124,8 @@ struct Loops {
   EdgeLoop multiply_rows;
   SoftmaxLoops softmax;
   MomentsLoop moments;
+  // Running sums of `in`, with `weights` as decays. `other` holds each segment's total, from 0.
+  void (*scan)(const Work&, bool reverse);
 };
 
 namespace baseline {

@@ -227,4 +227,4 @@ def test_the_kernels_own_scratch_is_a_fraction_of_the_rows(segments, order, nati
 @pytest.mark.parametrize("op", [jaxops.segment_cumsum, jaxops.segment_softmax])
 def test_scratch_follows_the_rows_and_not_the_number_of_segments(op, native):
     x = np.ones((2_000, 64), np.float32)
-    assert 0 < scratch(op, x, np.arange(len(x)) * 1_000, 2_000_000) < 3 * x.nbytes
+    assert 0 < scratch(op, x, np.arange(len(x))[::-1] * 1_000, 2_000_000) < 3 * x.nbytes
