@@ -56,8 +56,9 @@ def forward_runs(scale: float) -> Iterator[Workload]:
 
 
 def unsorted_ids(scale: float) -> Iterator[Workload]:
-    for name in ("readout", "messages", "narrow", "scalar"):
-        rows = dataclasses.replace(WORKLOADS[name], shuffled=True)
+    shapes = WORKLOADS | {"width 3": ODD_SHAPES["width 3"], "width 32": Rows(500_000, 32, 50_000)}
+    for name in ("readout", "messages", "width 32", "narrow", "width 3", "scalar"):
+        rows = dataclasses.replace(shapes[name], shuffled=True)
         yield _workload(name, rows.sized(scale), _unsorted)
 
 
