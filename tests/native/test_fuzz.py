@@ -10,12 +10,12 @@ SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 @pytest.mark.slow
-def test_baseline_loops(native, python):
+def test_baseline_loops(native, python, quick_compiles):
     assert "cases agree" in python("-m", "tests.native.fuzz", "--cases=384", JAXOPS_BASELINE="1")
 
 
 @pytest.mark.sanitizers
-def test_under_sanitizers(unbuilt_copy, python):
+def test_under_sanitizers(unbuilt_copy, python, quick_compiles):
     """`FUZZ_CASES` sets the length of the run."""
     flags = " ".join(["-g1", *SANITIZE])
     options = {"CMAKE_CXX_COMPILER": "g++", "CMAKE_CXX_FLAGS": f"-O1 {flags}"}
@@ -36,7 +36,8 @@ def test_under_sanitizers(unbuilt_copy, python):
             JAXOPS_BASELINE=str(baseline),
             LD_PRELOAD=" ".join(runtimes),
             # Python keeps memory to the end on purpose; test_stress.py looks for leaks.
-            ASAN_OPTIONS="detect_leaks=0",
+            # Recording a stack for each allocation would slow XLA's compiler.
+            ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
         )
         print(output)
         assert f"cases agree, on the kernels of {unbuilt_copy}" in output

@@ -17,8 +17,10 @@ from tests.segment.meshes import BY_ROWS, both_kinds, make_mesh, place
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
-# A sort has to see all the rows.
-LOCAL = tuple(name for name in (*DISTINCT, "count", "pool_min") if name != "quantile")
+# A sort has to see all the rows, and so does a shift, whose segment may go on at any device.
+LOCAL = tuple(
+    name for name in (*DISTINCT, "count", "pool_min") if name not in ("quantile", "shift")
+)
 FEW, MANY = 28, 4 * 2_053
 
 
