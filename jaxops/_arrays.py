@@ -137,11 +137,8 @@ def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: Any) -> 
     """Calls `function` so that known values stay known inside `jit`, whatever mesh is set."""
     if isinstance(array, jax.core.Tracer):
         return function(array)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ValueError):  # which `set_mesh` raises inside `jit`
-            stack.enter_context(jax.set_mesh(None))
-        stack.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh))
-        stack.enter_context(jax.ensure_compile_time_eval())
+    sharding = getattr(array, "sharding", None)
+    with jax.core.eval_context(), jax.set_mesh(getattr(sharding, "mesh", None)):
         return function(array)
 
 

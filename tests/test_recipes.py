@@ -255,6 +255,21 @@ def test_embedding_update(page):
     assert page.error == 2
 
 
+def test_embedding_update_of_one_table_among_several(page, quick_compiles):
+    params = {name: {"embedding": np.ones((3, 1), np.float32)} for name in ("users", "items")}
+
+    def loss(params, tokens):
+        return params["users"]["embedding"][tokens].sum() + params["items"]["embedding"].sum()
+
+    optimiser = optax.sgd(1.0)
+    step = jax.jit(lambda *a: page.sparse_update(loss, optimiser, *a, name="users"))
+    _, (after, _) = step(params, optimiser.init(params), np.int32([2, 2]))
+    assert jax.tree.map(lambda a: a[:, 0].tolist(), after) == {
+        "users": {"embedding": [1, 1, -1]},
+        "items": {"embedding": [0, 0, 0]},
+    }
+
+
 OPTIMISERS = {
     "adagrad": optax.adagrad(0.1),
     "adam": optax.adam(optax.linear_schedule(0.2, 0.1, 3)),

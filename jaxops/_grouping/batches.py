@@ -15,6 +15,9 @@ from jaxops._arrays import MAX_ROWS, eagerly_if_known, is_symbolic
 from jaxops._options import in_plain_jax
 from jaxops._sharding.devices import is_partitioned
 
+# Stored for padding in a row whose mixed tokens `Segments.where` may have hidden.
+_WAS_MIXED = np.int32(-MAX_ROWS)
+
 
 def is_whole(shape: tuple[int, ...], segments: int, per_row: int) -> bool:
     """Inside `shard_map`, or after slicing, the ids are only a part of their batch."""
@@ -39,6 +42,11 @@ def unusable_rows(stored: jax.Array, per_row: int) -> jax.Array:
     return jnp.where(is_partitioned(), is_mixed, is_mixed.any())
 
 
+def padding_for(xp: Any, stored: Any, per_row: int) -> Any:
+    """What to store for the masked tokens of each row, so that a mixed row still counts as one."""
+    return xp.where(_mixed_rows(xp, stored, per_row)[:, None], _WAS_MIXED, np.int32(-1))
+
+
 @jax.jit(static_argnums=1)
 def _renumbered_on_device(stored: jax.Array, per_row: int) -> jax.Array:
     if in_plain_jax() or may_be_transposed(stored.shape):
@@ -50,14 +58,16 @@ def _renumbered(xp: Any, stored: Any, per_row: int, keeps: Any) -> Any:
     """`xp` is `np` or `jnp`."""
     count = np.int32(per_row)
     starts = xp.arange(stored.shape[0], dtype=np.int32)[:, None] * count
-    return xp.where(keeps | ~_real(xp, stored, per_row), stored, starts + stored % count)
+    ids = xp.where(keeps, stored, starts + stored % count)
+    return xp.where(_real(xp, stored, per_row), ids, np.int32(-1))
 
 
 def _mixed_rows(xp: Any, stored: Any, per_row: int) -> Any:
     """Whether each row holds tokens of several of the rows that were stored."""
     real, count = _real(xp, stored, per_row), np.int32(per_row)
     lowest = xp.where(real, stored, np.int32(MAX_ROWS)).min(1)
-    return lowest // count < xp.where(real, stored, np.int32(-1)).max(1) // count
+    highest = xp.where(real, stored, np.int32(-1)).max(1)
+    return (lowest // count < highest // count) | (stored == xp.asarray(_WAS_MIXED)).any(1)
 
 
 def _real(xp: Any, stored: Any, per_row: int) -> Any:

@@ -16,6 +16,9 @@ from jaxops._common.indices import as_indices, as_size, to_int32
 from jaxops._common.reports import report
 from jaxops._options import in_plain_jax
 
+# A program holds ids as a constant up to this many rows. More make it large, and slow to compile.
+_LARGEST_CONSTANT = 2**16
+
 
 def by_lengths(op: str, lengths: object, num_rows: object) -> tuple[jax.Array, int]:
     array, values = _as_vector(op, "lengths", lengths)
@@ -52,6 +55,8 @@ def _labelled(op: str, name: str, offsets: Any, num_rows: object) -> tuple[jax.A
     rows = _required(op, name, int(offsets[-1]) if is_known and num_rows is None else num_rows)
     if is_known and not is_symbolic(rows):
         _check_order(op, name, offsets, rows)
+        if rows > _LARGEST_CONSTANT and isinstance(jax.device_put(0), jax.core.Tracer):  # in `jit`
+            return _label_traced(offsets.astype(np.int32), rows), segments
         ids = np.append(np.arange(-1, segments, dtype=np.int32), np.int32(-1))
         lengths = np.diff(offsets.astype(np.int64), prepend=0, append=rows)
         return from_host(ids.repeat(lengths)), segments

@@ -80,13 +80,17 @@ class Segments:
         stored, facts = self._stored, [f"num_segments={self.num_segments}"]
         if not isinstance(stored, jax.Array | np.ndarray):  # such as a sharding
             return f"Segments({facts[0]}, ids={stored!r})"
+        if not isinstance(stored, jax.core.Tracer | np.ndarray) and stored.is_deleted():
+            return f"Segments({facts[0]}, deleted)"
         facts.append(f"num_rows={self.num_rows}")
-        shown = jax.typeof(stored).str_short()
+        shown, is_sorted = jax.typeof(stored).str_short(), self.in_order
         if (values := concrete(stored)) is not None:
             ids = np.asarray(dataclasses.replace(self, ids=values).ids)
-            facts.append(f"padding={np.sum((ids < 0) | (ids >= self.num_segments))}")
+            real = ids[(ids >= 0) & (ids < self.num_segments)]
+            facts.append(f"padding={ids.size - real.size}")
+            is_sorted &= bool(np.all(real[:-1] <= real[1:]))
             shown = " ".join(np.array2string(ids, threshold=20, formatter={"int": str}).split())
-        facts += ["sorted"] * self.in_order + [f"per_row={self.per_row}"] * bool(self.per_row)
+        facts += ["sorted"] * is_sorted + [f"per_row={self.per_row}"] * bool(self.per_row)
         return f"Segments({', '.join(facts)}, ids={shown})"
 
     @property
@@ -130,11 +134,12 @@ class Segments:
                 f"{op}: mask of shape {keeps.shape} does not match ids of shape {shape}. Pass an "
                 "entry for each id. For one per segment, pass segment_broadcast(mask, segments)."
             )
-        is_on_host = isinstance(ids, np.ndarray) and isinstance(keeps, np.ndarray)
-        ids = (np if is_on_host else jnp).where(keeps, ids, np.int32(-1))
+        xp = np if isinstance(ids, np.ndarray) and isinstance(keeps, np.ndarray) else jnp
         if found._is_proved:
+            ids = xp.where(keeps, ids, np.int32(-1))
             return _proved(ids, found.num_segments, found.per_row, is_contiguous=False)
-        return dataclasses.replace(self, ids=ids)
+        padding = batches.padding_for(xp, ids, found.per_row) if found._is_whole_batch else -1
+        return dataclasses.replace(self, ids=xp.where(keeps, ids, padding))
 
     @classmethod
     def from_ids(

@@ -1,4 +1,4 @@
-"""The sizes that the kernels work in. None has been timed on a GPU: docs/cuda.md has the sweep."""
+"""The sizes that the kernels work in. None has been timed; tests/cuda/card.py sweeps them."""
 
 from typing import NamedTuple
 

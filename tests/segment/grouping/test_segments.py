@@ -229,3 +229,25 @@ def test_lengths_offsets_and_starts_describe_the_same_segments(lengths):
         real = np.asarray(segments.ids)[np.asarray(segments.mask)]
         real = real[real < SEGMENTS] if segments.num_segments > SEGMENTS else real
         np.testing.assert_array_equal(real, np.repeat(np.arange(SEGMENTS), lengths))
+
+
+def test_repr_says_only_what_is_true():
+    segments = Segments.from_lengths([1, 2])
+    assert "sorted" not in repr(jax.tree.map(lambda ids: np.asarray(ids)[::-1], segments))
+    segments.ids.delete()
+    assert repr(segments) == "Segments(num_segments=2, deleted)"
+
+
+def test_a_program_holds_known_lengths_and_not_an_id_for_each_row():
+    total = jax.jit(lambda x: jaxops.segment_sum(x, Segments.from_lengths([70_000, 0, 2])))
+    x = np.ones(70_002, np.float32)
+    assert max(map(np.size, total.trace(x).jaxpr.consts), default=0) <= 4
+    assert total(x).tolist() == [70_000, 0, 2]
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_the_ids_of_a_sharded_batch_can_be_read_outside_jit(kind):
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])):
+        batch = jax.device_put(Segments.from_mask([[1, 1, 0], [1, 0, 0]]), jax.P("d"))
+        found = batch.ids, Segments.from_ids(batch).ids, jax.jit(lambda: batch.ids)()
+    assert [ids.tolist() for ids in found] == [[[0, 0, -1], [1, -1, -1]]] * 3

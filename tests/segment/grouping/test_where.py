@@ -56,3 +56,11 @@ def test_every_op_skips_what_where_has_masked(implementation):
         )
 
     catalogue.assert_results(evaluate(inputs, lengths, keeps), catalogue.expected(EVERY_OP, inputs))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["known", "traced"])
+def test_where_does_not_make_a_transposed_batch_look_shuffled(transform):
+    transposed = jax.tree.map(np.transpose, Segments.from_mask(np.ones((2, 2), bool)))
+    kept = transform(Segments.where)(transposed, np.array([[1, 0], [1, 0]]))
+    assert kept.ids.tolist() == [[0, -1], [0, -1]]
+    assert jaxops.segment_sum(np.float32([[1, 10], [100, 1000]]), kept).tolist() == [101, 0]
