@@ -88,35 +88,32 @@ JAXOPS_INLINE inline int64_t edges_per_block(const Work& w) {
 }
 
 // Goes through one tile of rows [begin, end) of `out`. Zeroes padding, and for the other vectors
-// calls put(tile, edge, offset in the segments' tables, offset in the rows). `prefetches` is for
-// ids in no order, whose rows the processor cannot foresee.
-template <class T, class Tile, class Put>
+// calls put(tile, edge, offset in the segments' tables, offset in the rows). kPrefetches is for ids
+// in no order, whose rows the processor cannot foresee.
+template <class T, class Tile, bool kPrefetches, class Put>
 JAXOPS_APART void for_real_vectors(const Work& w, int64_t begin, int64_t end, int64_t column,
-                                   bool prefetches, Put put) {
+                                   Put put) {
   constexpr int kBytes = Tile::columns * sizeof(T);
   const int32_t* ids = w.in.index;
-  const int64_t width = w.width;
+  const int64_t width = w.width, prefetch_until = w.edges - kAhead;
   const uint64_t segments = w.in.rows;
+  const void *in = w.in.data, *best = w.winner.data;
+  const T* key = static_cast<T*>(w.winner_x.data);
   T* out = static_cast<T*>(w.out.data);
-  int64_t e = begin, to = e * width + column;
-  auto step = [&]() JAXOPS_INLINE {
+  for (int64_t e = begin, to = e * width + column; e < end; ++e, to += width) {
     const int64_t id = ids[e], from = id * width + column;
-    if (static_cast<uint64_t>(id) >= segments) return void(__builtin_memset(out + to, 0, kBytes));
+    if (kPrefetches && e < prefetch_until) {
+      const int64_t later = (ids[e + kAhead] * width + column) * int64_t{sizeof(T)};
+      prefetch<kBytes>(in, later), prefetch<kBytes>(out + to, kNearAhead);
+      if (key) prefetch<kBytes>(best, later), prefetch<kBytes>(key + to, kRowsAhead);
+    }
+    if (static_cast<uint64_t>(id) >= segments) {
+      __builtin_memset(out + to, 0, kBytes);
+      continue;
+    }
     unrolled<Tile::count>(
         [&](int i) JAXOPS_INLINE { put(Tile{}, e, from + i * Tile::valid, to + i * Tile::valid); });
-  };
-  if (kBytes >= 32 && prefetches) {
-    const void *in = w.in.data, *best = w.winner.data;
-    const T* key = static_cast<T*>(w.winner_x.data);
-    for (const int64_t stop = lesser(end, w.edges - kAhead); e < stop; ++e, to += width) {
-      const int64_t later = (ids[e + kAhead] * width + column) * int64_t{sizeof(T)};
-      prefetch<kBytes>(in, later);
-      if (key) prefetch<kBytes>(best, later), prefetch<kBytes>(key + to, kRowsAhead);
-      prefetch<kBytes>(out + to, kNearAhead);
-      step();
-    }
   }
-  for (; e < end; ++e, to += width) step();
 }
 
 // Whether a sample of edges [begin, end) shows that their rows of the table are in no order.
@@ -132,13 +129,15 @@ template <class T, int kCount, class Put>
 JAXOPS_INLINE inline void for_real_rows(const Work& w, int64_t begin, int64_t end, Put put) {
   // Rows of several tiles are taken whole, which the processor's prefetching needs.
   const int64_t block = w.width > 8 * kLanes<T> ? 1 : edges_per_block<T>(w);
-  const int64_t bytes = w.width * sizeof(T);
-  const bool prefetches = bytes >= 32 && (w.winner_x.data || w.in.rows * bytes > 1 << 20) &&
-                          jumps_about(w.in, begin, end);
+  const bool is_large = w.in.rows * w.width * sizeof(T) > 1 << 20;
+  const bool prefetches = (is_large || w.winner_x.data) && jumps_about(w.in, begin, end);
   for (; begin < end; begin += block) {
     for_tiles<T, kCount, kIsTuned<T>>(0, w.width, [&](auto tile, int64_t column) JAXOPS_INLINE {
-      for_real_vectors<T, decltype(tile)>(w, begin, lesser(begin + block, end), column, prefetches,
-                                          put);
+      using Own = decltype(tile);
+      constexpr bool kGains = Own::columns * sizeof(T) >= 32;
+      const int64_t stop = lesser(begin + block, end);
+      if (kGains && prefetches) for_real_vectors<T, Own, kGains>(w, begin, stop, column, put);
+      else for_real_vectors<T, Own, false>(w, begin, stop, column, put);
     });
   }
 }
