@@ -47,14 +47,14 @@ plugins:
 
 nav:
   - index.md
+  - Images and video:
+      - channel-shuffle.md
+      - temporal-shift.md
   - Segments:
       - segment-ops.md
       - messages.md
       - order.md
       - recipes.md
-  - Images and video:
-      - channel-shuffle.md
-      - temporal-shift.md
   - In your project:
       - layers.md
       - migration.md

@@ -53,7 +53,7 @@ class Segments:
     `from_packed` then gives its results in the new order. Anything else goes by its `ids`.
 
     Attributes:
-        ids: each row's segment, as int32, and -1 for padding.
+        ids (Array): each row's segment, as int32, and -1 for padding.
         num_segments: the number of segments, empty ones included.
         in_order: whether the ids were sorted by construction, which saves ops a sort.
         per_row: for `(batch, tokens)` ids, how many consecutive segments each row of the batch has
