@@ -93,9 +93,8 @@ def _on_cuda(request):
             stack.enter_context(emulator.cuda_where_it_can())
             # A GPU would multiply matrices in TF32, and XLA's code for a CPU is not on trial here.
             on_card = emulator.on_card()
-            stack.enter_context(
-                jax.default_matmul_precision("highest") if on_card else unoptimised()
-            )
+            precision = jax.default_matmul_precision("highest")
+            stack.enter_context(precision if on_card else unoptimised(older_generator=False))
         yield
 
 
@@ -146,12 +145,13 @@ def _with_older_generator(*arguments, **keywords):
 
 
 @contextlib.contextmanager
-def unoptimised():
+def unoptimised(older_generator=True):
+    """The older generator needs over 18 GB for the CUDA round's program of every op."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     try:
         with contextlib.ExitStack() as stack:
-            if jax.__version_info__ < (0, 11):
+            if older_generator and jax.__version_info__ < (0, 11):
                 patch = mock.patch("jax._src.compiler.get_compile_options", _with_older_generator)
                 stack.enter_context(patch)
             yield
@@ -160,12 +160,12 @@ def unoptimised():
 
 
 @pytest.fixture
-def quick_compiles():
+def quick_compiles(request):
     """Compiles faster by leaving machine code unoptimised, also in what `python` starts.
 
     It is for tests of a program's structure. Tests of rounding keep the code that users run.
     """
-    with unoptimised():
+    with unoptimised(older_generator=not is_cuda_round(request.node)):
         yield
 
 
