@@ -243,7 +243,7 @@ def _packed(tokens: int, batch: int) -> Iterator[Call]:
     """Documents of about 512 tokens, numbered from 1 in each row. 0 marks padding."""
 
     def make() -> tuple[Any, ...]:
-        ids = 1 + jnp.cumsum(_integers(0, 512, batch, tokens) == 0, 1, np.int32)
+        ids = 1 + jnp.cumsum(_integers(0, 512, batch, tokens) == 0, axis=1, dtype=np.int32)
         return noise((batch, tokens), 0), ids.at[:, -100:].set(0)
 
     def running(x: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
@@ -278,7 +278,7 @@ def _experts(experts: int, rows: int, inner: int, outer: int, dtype: Any) -> Cal
 
     def batched(x: jax.Array, matrices: jax.Array, ids: jax.Array) -> jax.Array:
         chosen = jax.nn.one_hot(ids, experts, dtype=np.int32)
-        places = ids, (chosen * jnp.cumsum(chosen, 0)).sum(1) - 1
+        places = ids, (chosen * jnp.cumsum(chosen, axis=0)).sum(1) - 1
         groups = jnp.zeros((experts, capacity, inner), dtype).at[places].set(x, unique_indices=True)
         return (groups @ matrices).at[places].get(mode="fill", fill_value=0, unique_indices=True)
 
