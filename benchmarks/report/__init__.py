@@ -15,9 +15,7 @@ _OPENING = Path(__file__).with_name("opening.md")  # of the appendix: what each 
 SECTIONS = {
     "cpu": "CPU",
     "newest-jax": "CPU, newest JAX",
-    "edges-and-sequences": "Edge functions and packed sequences, on CPU",
     "devices": "Two CPU devices",
-    "large-graphs": "Large graphs, on two CPU devices",
     "gpu": "GPU",
 }
 
