@@ -110,9 +110,12 @@ def materialize(array: jax.Array) -> jax.Array:
     XLA may otherwise recompute it inside each reader, and skip its rounding to half precision in
     some. A value then differs from the maximum that it gave, and gets no gradient.
     """
-    return (
-        jax.lax.optimization_barrier(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
-    )
+    return _barrier(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
+
+
+# JAX's own rule puts a barrier on the tangent too, so a gradient could not fuse with its reader.
+_barrier = jax.custom_jvp(jax.lax.optimization_barrier)
+_barrier.defjvp(lambda primals, tangents: (_barrier(*primals), *tangents))
 
 
 def is_symbolic(*sizes: int) -> bool:

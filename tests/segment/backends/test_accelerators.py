@@ -69,6 +69,13 @@ def promises_order(text):
     return "indices_are_sorted = true" in text
 
 
+@pytest.mark.parametrize("name", ["normalize", "var", "softmax", "cumsum"])
+def test_a_gradient_may_fuse_with_its_reader(name):
+    op = functools.partial(getattr(jaxops, f"segment_{name}"), segment_ids=np.int32([0, 0, 1]))
+    out, pullback = jax.vjp(op, jnp.ones(3, jnp.bfloat16))
+    assert "optimization_barrier" not in str(jax.make_jaxpr(pullback)(out))
+
+
 def test_a_gpu_is_told_of_an_order_only_where_a_false_one_does_no_harm():
     pool, ids = (
         jax.jit(lambda x, ids: jaxops.segment_pool(x, ids, "SUM", 512)),
