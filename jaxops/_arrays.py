@@ -68,6 +68,8 @@ def where(condition: jax.Array, x: ArrayLike, y: ArrayLike) -> jax.Array:
     """`jnp.where` that gives a Python number the other side's dtype, which jax2onnx would not."""
     dtype = next(side.dtype for side in (x, y) if isinstance(side, jax.Array | np.ndarray))
     x, y = (np.array(side, dtype) if isinstance(side, int | float) else side for side in (x, y))
+    if jax.typeof(x).dtype == jax.typeof(y).dtype == np.bool_:  # which onnxruntime cannot select
+        return (condition & x) | (~condition & y)
     return jnp.where(condition, x, y)
 
 

@@ -248,6 +248,8 @@ def _read(table: jax.Array, index: jax.Array | None) -> jax.Array:
 def _combine(op: Combiner, rows: jax.Array, index: jax.Array | None, size: int) -> jax.Array:
     """Rows whose index is out of range must hold the identity."""
     assert index is not None
+    if rows.dtype == np.bool_:  # which onnxruntime cannot scatter
+        return _combine(op, rows.astype(np.int32), index, size) > 0
     table = jax.lax.full((size, *rows.shape[1:]), identity(op, rows.dtype), rows.dtype)
     if size == 0 or rows.size == 0:
         return table

@@ -51,7 +51,7 @@ def _runs(xp: Any, ids: Any, padding: int | None, cumsum: Any = None) -> tuple[A
     real = ids >= 0 if padding is None else (ids >= 0) & (ids != np.array(padding, ids.dtype))
     changes = xp.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
     starts = (real & changes[:, : ids.shape[1]]).astype(np.int32)
-    counts = cumsum(starts) if cumsum else xp.cumsum(starts, 1, np.int32)
+    counts = cumsum(starts) if cumsum else xp.cumsum(starts, axis=1, dtype=np.int32)
     return xp.where(real, counts - 1, np.int32(-1)), counts[:, -1:]
 
 

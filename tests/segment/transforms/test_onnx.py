@@ -1,5 +1,7 @@
 """jax2onnx takes every segment op inside `plain_jax`, and onnxruntime gives the same values."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,34 @@ def test_segments_from_keys():
 
     keys = np.int32([[4, -2], [-3, 1], [4, -2]])
     np.testing.assert_array_equal(convert(counts, keys)(keys), [[-3, 1], [8, -4], [0, 0]])
+
+
+def test_a_packed_batch_with_masked_turns():
+    def answers(x, ids, is_answer):
+        documents = jaxops.Segments.from_packed(ids, 2, padding=0, overflow="drop")
+        predicts_answer = jaxops.segment_shift(is_answer, documents, shift=-1)
+        return jaxops.segment_sum(x, documents.where(predicts_answer))
+
+    x, ids = np.float32([[1, 2, 4, 8], [16, 32, 64, 128]]), np.int32([[1, 1, 1, 0], [1, 1, 2, 2]])
+    arrays = x, ids, np.array([[0, 1, 1, 1], [1, 0, 1, 1]], bool)
+    np.testing.assert_array_equal(convert(answers, *arrays)(*arrays), [3, 0, 0, 64])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("max", [1, 0, 1, 0]),
+        ("min", [0, 0, 1, 1]),
+        ("first", [0, 0, 1, 0]),
+        ("last", [1, 0, 1, 0]),
+        ("argmax", [1, 2, 4, -1]),
+        ("shift", [0, 0, 0, 0, 0, 1]),
+    ],
+)
+def test_boolean_data(name, expected):
+    op = functools.partial(getattr(jaxops, f"segment_{name}"), num_segments=4)
+    arrays = np.array([0, 1, 0, 1, 1, 1], bool), np.int32([0, 0, 1, -1, 2, 2])
+    np.testing.assert_array_equal(convert(op, *arrays)(*arrays), expected)
 
 
 @pytest.mark.parametrize("name", catalogue.ON_RECTANGLES)
