@@ -135,6 +135,7 @@ class Segments:
                 "entry for each id. For one per segment, pass segment_broadcast(mask, segments)."
             )
         xp = np if isinstance(ids, np.ndarray) and isinstance(keeps, np.ndarray) else jnp
+        keeps = keeps if xp is np else meshes.fitted_to(ids, keeps)
         if found._is_proved:
             ids = xp.where(keeps, ids, np.int32(-1))
             return _proved(ids, found.num_segments, found.per_row, is_contiguous=False)

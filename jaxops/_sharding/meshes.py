@@ -59,6 +59,16 @@ def unless_in(taken: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[Any, ...
     return (None,) * len(wanted) if clashes else wanted
 
 
+def fitted_to(leader: Any, array: Any) -> Any:
+    """Reshards `array` so that an elementwise op on an explicit mesh takes it beside `leader`."""
+    taken, own = partitions(leader), partitions(array)
+    if not (any(taken) and any(own)):
+        return array
+    wanted = (a or b for a, b in zip(taken, unless_in(taken, own), strict=True))
+    spec = jax.P(*(None if n == 1 else names for n, names in zip(array.shape, wanted, strict=True)))
+    return jax.reshard(array, jax.typeof(array).sharding.update(spec=spec))
+
+
 def unreduced_axes(sharding: Sharding) -> frozenset[str]:
     return frozenset() if sharding is None else _spec(sharding).unreduced
 

@@ -64,3 +64,13 @@ def test_where_does_not_make_a_transposed_batch_look_shuffled(transform):
     kept = transform(Segments.where)(transposed, np.array([[1, 0], [1, 0]]))
     assert kept.ids.tolist() == [[0, -1], [0, -1]]
     assert jaxops.segment_sum(np.float32([[1, 10], [100, 1000]]), kept).tolist() == [101, 0]
+
+
+@pytest.mark.parametrize("spec", [jax.P("b"), jax.P(None, "a"), jax.P(None, "b")], ids=str)
+def test_a_mask_may_be_sharded_otherwise_than_the_ids(spec):
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), kinds, devices=jax.devices("cpu")[:4])):
+        batch = Segments.from_mask(jax.device_put(PACKED > 0, jax.P("a")))
+        kept = batch.where(jax.device_put(KEPT, spec))
+        assert jax.typeof(kept.ids).sharding.spec[0] == "a"
+    assert kept.ids.tolist() == [[0, -1, 0, 0, 0, -1], [1, 1, -1, -1, 1, 1]]
