@@ -149,6 +149,15 @@ def test_loss_on_the_answers(page):
     np.testing.assert_allclose(page.supervised, -(first.mean() + last.mean()) / 2, rtol=1e-5)
 
 
+def test_logits_outside_the_answers_do_not_reach_the_gradient(page):
+    batch = page.words, page.chat, page.is_answer
+    with jax.numpy_dtype_promotion("standard"):
+        slopes = jax.grad(page.answer_loss)(page.logits, *batch)
+        spoiled = jax.grad(page.answer_loss)(page.logits.at[0, 5].set(np.nan), *batch)
+    np.testing.assert_array_equal(spoiled, slopes)
+    assert np.isfinite(slopes).all()
+
+
 def test_generalised_advantages(page):
     desired = np.zeros((2, 6))
     for row, steps in enumerate([[1, 3, 4], [2, 4, 5]]):
