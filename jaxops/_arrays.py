@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 MAX_ROWS = 2**31 - 1
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 Combiner = Literal["sum", "prod", "max", "min"]
 
@@ -142,14 +143,22 @@ def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: Any) -> 
     """Calls `function` so that known values stay known inside `jit`, whatever mesh is set."""
     if isinstance(array, jax.core.Tracer):
         return function(array)
-    sharding = getattr(array, "sharding", None)
-    with jax.core.eval_context(), jax.set_mesh(getattr(sharding, "mesh", None)):
-        return function(array)
+    with jax.core.eval_context():
+        try:
+            own_mesh = jax.set_mesh(getattr(getattr(array, "sharding", None), "mesh", None))
+        except ValueError:
+            # Under a named axis the mesh cannot be set, and `shard_map` cannot close over a result
+            # that lies on it. So the result goes through the host.
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                return from_host(np.asarray(function(array)))
+        with own_mesh:
+            return function(array)
 
 
 def from_host(array: np.ndarray) -> jax.Array:
     """Unlike `jnp.asarray`, this compiles nothing for a new shape, and stays known inside `jit`."""
-    return eagerly_if_known(jax.device_put, array)
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+        return jax.device_put(array)
 
 
 def batch_starts(table: tuple[int, ...], rank: int) -> jax.Array:

@@ -251,3 +251,29 @@ def test_the_ids_of_a_sharded_batch_can_be_read_outside_jit(kind):
         batch = jax.device_put(Segments.from_mask([[1, 1, 0], [1, 0, 0]]), jax.P("d"))
         found = batch.ids, Segments.from_ids(batch).ids, jax.jit(lambda: batch.ids)()
     assert [ids.tolist() for ids in found] == [[[0, 0, -1], [1, -1, -1]]] * 3
+
+
+@pytest.mark.parametrize("mapping", ["vmap", "pmap", "shard_map"])
+def test_known_segments_stay_known_under_a_named_axis(mapping):
+    ids, x = jax.numpy.array([0, 0, 1, 1]), np.arange(8, dtype=np.float32).reshape(2, 4)
+    batch = jax.tree.map(lambda ids: ids[::-1], Segments.from_mask(np.ones((2, 2), bool)))
+
+    def sums(row):
+        groupings = [
+            Segments.from_lengths([2, 2]),
+            Segments.from_ids(ids),
+            Segments.from_keys([5, 5, 7, 7])[0],
+            Segments.from_packed([[1, 1, 2, 2]]),
+            Segments.from_ids(batch.ids),
+        ]
+        rows = (row.reshape(segments.ids.shape) for segments in groupings)
+        # The length of a dense batch is inferred, which takes known ids.
+        return [dense.sum(1) for dense, _ in map(jaxops.segment_to_dense, rows, groupings)]
+
+    if mapping == "shard_map":
+        with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])):
+            mapped = jax.jit(jax.shard_map(sums, out_specs=jax.P("d")))
+            found = mapped(jax.device_put(x, jax.P("d")))
+    else:
+        found = getattr(jax, mapping)(sums, axis_name="d")(x)
+    assert [np.ravel(np.asarray(own)).tolist() for own in found] == [[1, 5, 9, 13]] * 5
