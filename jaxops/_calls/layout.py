@@ -160,9 +160,9 @@ def _row_by_row(
     """
     (batch, tokens), count, (data, *rest) = groups.ids.shape, layout.per_row, arrays
     if groups.order == "proved":  # so no row has moved, and padding is -1
-        ids = groups.ids - jnp.arange(batch, dtype=np.int32)[:, None] * np.int32(count)
+        ids = groups.ids - jnp.arange(batch, dtype=np.int32)[:, None] * jnp.int32(count)
     else:
-        ids = where(groups.real(), jax.lax.rem(groups.ids, np.int32(count)), -1)
+        ids = where(groups.real(), jax.lax.rem(groups.ids, jnp.int32(count)), -1)
     if layout.given in ("segments", "slots"):
         data = data.reshape(batch, count, *data.shape[1:])
     axes = [None if layout.given == "nodes" else 0, *(0 if k is PerRow else None for k in kinds)]

@@ -56,7 +56,7 @@ def _renumbered_on_device(stored: jax.Array, per_row: int) -> jax.Array:
 
 def _renumbered(xp: Any, stored: Any, per_row: int, keeps: Any) -> Any:
     """`xp` is `np` or `jnp`."""
-    count = np.int32(per_row)
+    count = xp.asarray(per_row, np.int32)
     starts = xp.arange(stored.shape[0], dtype=np.int32)[:, None] * count
     ids = xp.where(keeps, stored, starts + stored % count)
     return xp.where(_real(xp, stored, per_row), ids, np.int32(-1))
@@ -64,7 +64,7 @@ def _renumbered(xp: Any, stored: Any, per_row: int, keeps: Any) -> Any:
 
 def _mixed_rows(xp: Any, stored: Any, per_row: int) -> Any:
     """Whether each row holds tokens of several of the rows that were stored."""
-    real, count = _real(xp, stored, per_row), np.int32(per_row)
+    real, count = _real(xp, stored, per_row), xp.asarray(per_row, np.int32)
     lowest = xp.where(real, stored, np.int32(MAX_ROWS)).min(1)
     highest = xp.where(real, stored, np.int32(-1)).max(1)
     return (lowest // count < highest // count) | (stored == xp.asarray(_WAS_MIXED)).any(1)

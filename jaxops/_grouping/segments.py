@@ -39,7 +39,7 @@ class _Ids:
             raise AttributeError("ids")  # which tells `dataclass` that the field has no default
         stored = segments._stored
         may_have_moved = not segments._is_proved and segments._is_whole_batch
-        return batches.renumbered(stored, int(segments.per_row)) if may_have_moved else stored
+        return batches.renumbered(stored, segments.per_row) if may_have_moved else stored
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class Segments:
     def _is_whole_batch(self) -> bool:
         stored = self._stored  # a tree of shardings or of shapes has other leaves
         holds_ids = isinstance(stored, jax.Array | np.ndarray) and stored.dtype.kind in "iu"
-        return holds_ids and batches.is_whole(stored.shape, self.num_segments, int(self.per_row))
+        return holds_ids and batches.is_whole(stored.shape, self.num_segments, self.per_row)
 
     @property
     def num_rows(self) -> int:
@@ -216,10 +216,7 @@ class Segments:
             ([[0, 0, 1, -1], [2, 2, 2, 2]], 4)
         """
         numbered, per_row = number_runs(ids, max_per_row, padding, overflow)
-        # A symbolic number could not be serialized with an exported program.
-        return _proved(
-            numbered, numbered.shape[0] * per_row, 0 if is_symbolic(per_row) else per_row
-        )
+        return _proved(numbered, numbered.shape[0] * per_row, per_row)
 
     @classmethod
     def from_unsorted(
@@ -324,7 +321,7 @@ def as_segments(
             )
         if segment_ids._is_proved:
             return segment_ids
-        facts = segment_ids.in_order, int(segment_ids.per_row)
+        facts = segment_ids.in_order, segment_ids.per_row or 0  # a plain 0 for `_Unrecorded`
         size = as_size(op, "num_segments", segment_ids.num_segments)
         segment_ids = segment_ids._stored
     ids = as_indices(op, name, segment_ids)

@@ -75,6 +75,16 @@ def test_a_symbolic_batch_of_masked_sequences_and_its_saved_gradient():
     np.testing.assert_array_equal(pullback(np.float32([2, 3, 4]))[0], [[1, 1], [0, 3], [0, 0]])
 
 
+def test_a_shuffled_packed_batch_with_a_symbolic_length():
+    def sums(x, ids):
+        batch = x, jaxops.Segments.from_packed(ids)
+        return jaxops.segment_sum(*jax.tree.map(lambda a: a[::-1], batch))
+
+    arrays = np.float32([[1, 2, 4], [10, 20, 40]]), np.int32([[1, 1, 1], [1, 2, 2]])
+    saved = export.export(jax.jit(sums))(*export.symbolic_args_specs(arrays, "batch, tokens"))
+    assert export.deserialize(saved.serialize()).call(*arrays).tolist() == [10, 60, 0, 7, 0, 0]
+
+
 def test_lengths_with_symbolic_sizes():
     def total(x, lengths):
         return jaxops.segment_sum(x, jaxops.Segments.from_lengths(lengths, x.shape[0]))
