@@ -70,7 +70,7 @@ def _difference(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a - b` as a float. Integers are subtracted first, since large ones would be rounded."""
     if jnp.issubdtype(a.dtype, jnp.inexact):
         return a - b
-    size = (jnp.maximum(a, b) - jnp.minimum(a, b)).view(f"uint{8 * a.dtype.itemsize}")
+    size = (jnp.maximum(a, b) - jnp.minimum(a, b)).astype(f"uint{8 * a.dtype.itemsize}")
     return where(a < b, -size.astype(float_type(a.dtype)), size.astype(float_type(a.dtype)))
 
 

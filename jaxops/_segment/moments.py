@@ -152,7 +152,7 @@ def _real_parts(ctx: Context, x: jax.Array, groups: Grouping) -> list[Variance]:
         # The distance below the segment's max is exact, where a large integer would be rounded.
         dtype, x = float_type(x.dtype), widen(x)
         below = steps.fused_broadcast(ctx, steps.peak(ctx, x, groups), groups) - x
-        x = 0 - below.view(f"uint{8 * x.dtype.itemsize}").astype(dtype)
+        x = 0 - below.astype(f"uint{8 * x.dtype.itemsize}").astype(dtype)
     parts = (x.real, x.imag) if jnp.issubdtype(x.dtype, jnp.complexfloating) else (x,)
     return [Variance.on(groups, x=materialize(part)) for part in parts]
 

@@ -85,6 +85,12 @@ def test_boolean_data(name, expected):
     np.testing.assert_array_equal(convert(op, *arrays)(*arrays), expected)
 
 
+def test_the_variance_of_integers():
+    arrays = np.int32([1, 5, -(2**30), 2**30]), np.int32([0, 0, 1, 1])
+    run = convert(functools.partial(jaxops.segment_var, num_segments=2), *arrays)
+    np.testing.assert_array_equal(run(*arrays), [4, 2.0**60])
+
+
 @pytest.mark.parametrize("name", catalogue.ON_RECTANGLES)
 def test_a_masked_batch(name):
     inputs, flat = catalogue.make_rectangle()
