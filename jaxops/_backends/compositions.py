@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -46,7 +47,7 @@ def variance(k: Variance, run: Run) -> Results:
     (counts,) = run(Count.on(k))
     peak = where(expand(counts > 0, peak.ndim), peak.astype(k.results()[0].dtype), 0)
     offset = k.mean(run, k.minus(run, peak))
-    centre = peak + offset
+    centre = jax.lax.stop_gradient(peak + offset)
     # No row deviates by more than `offset` times the number of rows.
     unit = unit_for(-offset)
     centres, factors = broadcast_each(run, k, centre, 1 / unit)

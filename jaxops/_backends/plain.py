@@ -63,9 +63,9 @@ def _with_derivative(rule: Rule) -> Rule:
     def jvp(ctx: Context, primals: tuple[Kernel], tangents: tuple[Kernel]) -> Any:
         (kernel,), moving = primals, perturbed(tangents[0].operands())
         with keeping_64_bits(kernel.results()):
-            results, tangent = kernel.jvp(ctx.run, moving) if moving else (ctx.run(kernel), None)
-        zeros: list[Any] = [SymbolicZero(jax.typeof(r).to_tangent_aval()) for r in results]
-        return list(results), zeros if tangent is None else [tangent, *zeros[1:]]
+            results, moved = kernel.differentiate(ctx.run, moving)
+        zeros = (SymbolicZero(jax.typeof(r).to_tangent_aval()) for r in results)
+        return list(results), [moved.get(i, zero) for i, zero in enumerate(zeros)]
 
     return function
 

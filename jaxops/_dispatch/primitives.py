@@ -87,12 +87,12 @@ def _result_types(ids: Any, *others: Any, tree: PyTreeDef, context: Context) -> 
 def _jvp(
     primals: Results, tangents: Sequence[Any], *, tree: PyTreeDef, context: Context
 ) -> tuple[Results, list[Any]]:
-    kernel, run = tree.unflatten(primals), context.run
+    kernel = tree.unflatten(primals)
     moving = perturbed(dict(zip(kernel.operands(), tangents, strict=True)))
     with keeping_64_bits([jax.typeof(array) for array in primals], kernel.results()):
-        results, tangent = kernel.jvp(run, moving) if moving else (run(kernel), None)
-    zeros = [ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
-    return results, zeros if tangent is None else [tangent, *zeros[1:]]
+        results, moved = kernel.differentiate(context.run, moving)
+    zeros = (ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results)
+    return results, [moved.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _transpose(

@@ -132,11 +132,16 @@ class Kernel(Grouping, abc.ABC):
 
     @abc.abstractmethod
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """The types of the results. Only the first can have a derivative."""
+        """The types of the results."""
 
     def jvp(self, run: Run, tangents: Tangents) -> Linearised:
         """Returns the results and the first one's tangent, given those of some operands."""
         return run(self), None
+
+    def differentiate(self, run: Run, tangents: Tangents) -> tuple[Results, dict[int, jax.Array]]:
+        """Returns the results, and by their places the tangents that are not 0."""
+        results, tangent = self.jvp(run, tangents) if tangents else (run(self), None)
+        return results, {} if tangent is None else {0: tangent}
 
     def transpose(
         self, run: Run, name: str, like: jax.ShapeDtypeStruct, cotangent: jax.Array

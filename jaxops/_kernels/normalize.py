@@ -54,10 +54,13 @@ def _deviations(run: Run, parts: list[Variance], moments: _Moments) -> tuple[jax
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _moments(run: Run, parts: list[Variance], eps: jax.Array) -> _Moments:
-    """Its own rule keeps the variance smooth at 0, where the standard deviation is not."""
+    """Its own rule keeps the variance smooth at 0, where the standard deviation is not.
+
+    In a nested derivative of a `scan`, JAX 0.10 drops that rule and differentiates this body.
+    """
     found = (run(k.replace(root=True, with_mean=True)) for k in parts)
     stds, centres, rests, _ = zip(*found, strict=True)
-    unit = unit_for(functools.reduce(jnp.maximum, stds, jnp.sqrt(eps)))
+    unit = unit_for(jax.lax.stop_gradient(functools.reduce(jnp.maximum, stds, jnp.sqrt(eps))))
     variance = functools.reduce(operator.add, (jnp.square(std / unit) for std in stds))
     return _Moments(unit, list(centres), list(rests), variance)
 

@@ -1,8 +1,5 @@
 """`Variance`: how far each segment's rows lie from their mean."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,13 +65,20 @@ class Variance(Kernel):
         Since sum(d) = 0, dmean drops out. For the root, dstd = dvar / (2 std), or 0 where std is.
         """
         value, centre, rest, counts = results = run(self.replace(with_mean=True))
-        deviations, dx = _deviations(run, self, centre, rest), tangents["x"]
+        deviations, dx = self.minus(run, centre, rest), tangents["x"]
         if self.root:
             freedom = expand((counts - np.int32(self.ddof)).astype(value.dtype), value.ndim)
             tangent = _inner(run, self, deviations, dx, value) / freedom.clip(1)
         else:
             tangent = _inner(run, self, 2 * deviations, dx, counts, self.ddof)
         return results[: len(self.results())], tangent
+
+    def differentiate(self, run: Run, tangents: Tangents) -> tuple[Results, dict[int, jax.Array]]:
+        """`centre` counts as a constant, so `rest` takes the mean's tangent."""
+        results, moved = super().differentiate(run, tangents)
+        if tangents and self.with_mean:
+            moved[2] = self.mean(run, tangents["x"])
+        return results, moved
 
     def combine_across_devices(self, split: Split) -> Results:
         """The variance is the mean of the devices' variances plus the variance of their means.
@@ -120,15 +124,3 @@ def _inner(
     divisor = expand((entries - offset).astype(d.dtype), d.ndim)
     slopes = where(divisor <= 0, 0, d / where(divisor <= 0, 1, divisor))
     return run(total(k, slopes * dx.astype(slopes.dtype)).replace(fusion="wanted"))[0]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _deviations(run: Run, k: Variance, centre: jax.Array, rest: jax.Array) -> jax.Array:
-    return k.minus(run, centre, rest)
-
-
-@_deviations.defjvp
-def _deviations_jvp(run: Run, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """`centre` and `rest` carry no tangent, so use d(x - mean) = dx - mean(dx)."""
-    moved = primals[0].replace(x=tangents[0].x)
-    return _deviations(run, *primals), moved.minus(run, moved.mean(run, moved.x))

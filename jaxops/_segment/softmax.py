@@ -115,7 +115,11 @@ def _minus_peak(x: jax.Array, peak: jax.Array, real: jax.Array) -> jax.Array:
     return where(shifted > 0, 0, shifted)  # padding must not overflow
 
 
-_minus_peak.defjvps(lambda tangent, _, x, peak, real: where(real, tangent, 0), None, None)
+# In a nested derivative of a `scan`, JAX 0.10 drops a `custom_jvp` rule, except in a checkpoint.
+_minus_peak_in_any_loop = jax.checkpoint(_minus_peak, prevent_cse=False)
+_minus_peak.defjvp(
+    lambda given, moved: (_minus_peak_in_any_loop(*given), where(given[2], moved[0], 0))
+)
 
 
 def _exponentials(ctx: Context, x: jax.Array, groups: Grouping) -> tuple[jax.Array, ...]:
@@ -128,7 +132,7 @@ def _exponentials(ctx: Context, x: jax.Array, groups: Grouping) -> tuple[jax.Arr
     # With a gather fused into it, XLA's CPU loop for the exp is not vectorised for some row counts.
     table = where(peak == -jnp.inf, 0, _below_infinity(peak))
     (shift,) = ctx.run(broadcast(groups, table, fusion="unwanted"))
-    shifted = _minus_peak(x, shift, groups.real(x.ndim))
+    shifted = (_minus_peak if ctx.plain else _minus_peak_in_any_loop)(x, shift, groups.real(x.ndim))
     total = steps.total(ctx, jnp.exp(shifted), groups)
     return peak, shifted, where(total == 0, 1, total)
 

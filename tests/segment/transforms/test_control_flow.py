@@ -29,6 +29,35 @@ def test_gradients_through_scan_and_checkpoint(implementation):
     catalogue.check((*BASIC, "prod", "cumsum", "shift", "top_k"), make_inputs(), **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["var", "std", "normalize", "log_softmax", "logsumexp"])
+def test_nested_derivatives_through_scan(name, implementation):
+    """JAX 0.10 drops `custom_jvp` rules there. Outside a loop, `test_autodiff.py` checks them."""
+    x, ids = np.float32([1, 2, 4, np.nan, 3, 3]), np.int32([0, 0, 0, -1, 1, 1])
+    op = functools.partial(getattr(jaxops, f"segment_{name}"), implementation=implementation)
+
+    def loss(x, scale):
+        return ((op(x, ids, 2)[:2] * scale) ** 2).sum()
+
+    def looped(x, scale):
+        return jax.lax.map(lambda row: loss(row, scale), x[None])[0]
+
+    @jax.jit(static_argnums=0)
+    def nested(f, x):
+        return jax.hessian(f)(x, 1.0), jax.grad(jax.grad(f, 1))(x, 1.0)
+
+    for actual, desired in zip(nested(looped, x), nested(loss, x), strict=True):
+        np.testing.assert_allclose(actual, desired, atol=1e-5, equal_nan=False)
+
+
+def test_a_hessian_through_scan():
+    def variance(x):
+        return jax.lax.map(lambda row: jaxops.segment_var(row, [0, 0, 0])[0], x[None])[0]
+
+    hessian = jax.jit(jax.hessian(variance))(np.float32([1, 2, 4]))
+    np.testing.assert_allclose(hessian, 2 / 3 * (np.eye(3) - 1 / 3), rtol=1e-5)
+
+
 def test_scan_over_ids(implementation):
     items = [make_inputs(seed) for seed in (1, 2)]
     evaluate = functools.partial(catalogue.evaluate, BASIC, implementation=implementation)
