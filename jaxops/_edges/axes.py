@@ -45,6 +45,8 @@ def result_axis(eqn: Any, operand: int, axis: int, iotas: Mapping[int, int]) -> 
             return _of_scatter(eqn, operand, axis, iotas)
         case "triangular_solve" if operand == 1:
             return None if axis == rank - 1 - p["left_side"] else axis
+        case "tridiagonal_solve" if operand < 3:  # the diagonals
+            return axis if axis < rank - 1 else None
         case _ if name in _ON_MATRICES or name == "triangular_solve":
             return axis if axis < rank - 2 else None
         case "jaxops_chunks":

@@ -21,9 +21,9 @@ class Port(NamedTuple):
     kind: Kind
     like: Any  # its type in a chunk of one block, as the function was traced with it
 
-    def batched(self, size: int, spec: Any = None) -> "Port":
+    def batched(self, size: int) -> "Port":
         own = self.like.sharding.spec
-        sharding = self.like.sharding.update(spec=own.update(partitions=(spec, *own.partitions)))
+        sharding = self.like.sharding.update(spec=own.update(partitions=(None, *own.partitions)))
         return self._replace(like=self.like.update((size, *self.like.shape), sharding=sharding))
 
 
@@ -44,6 +44,7 @@ class EdgeFunction:
     effects: frozenset[Any]
     has_custom_vjp: bool  # whose backward rule may have other effects
     can_vmap: bool
+    needs_auto_axes: bool  # for `vmap` over sharded blocks, which only the loop gives it
     named_axes: frozenset[Any]  # the mesh axes that its shardings and collectives name
     local_axes: frozenset[Any]  # those of a `shard_map` along which devices never need each other
     mesh: AbstractMesh

@@ -7,17 +7,16 @@ The function, whose types may name the mesh as the caller saw it, runs under `vm
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from jaxops._arrays import is_symbolic, keeping_64_bits
-from jaxops._edges.function import Port
+from jaxops._edges import rewriting
 from jaxops._edges.loop import Loop, Shape, compute
 from jaxops._kernels import Results
 from jaxops._sharding.meshes import devices_along
@@ -113,70 +112,26 @@ def _stacked(tree: Any) -> Any:
 def _call(loop: Loop, *arrays: jax.Array, devices: Names = ()) -> Results:
     """Calls the function with the types that it was traced with, and for each of `devices`."""
     function = loop.function
-    mesh, call = function.mesh, jax.vmap(function.call) if devices else function.call
-    explicit = tuple(name for name in devices if name in mesh.explicit_axes)
-
-    def typed(port: Port, array: jax.Array) -> jax.Array:
-        like = port.like
-        if devices:
-            like = like.update(sharding=like.sharding.update(mesh=mesh)) if explicit else like
-            like = Port(port.kind, like).batched(len(array), explicit or None).like
-        return _retype_p.bind(array, like=like.update(array.shape))
+    call = jax.vmap(function.call) if devices else function.call
+    ports = [port.batched(len(arrays[0])) if devices else port for port in function.inputs]
+    types = [port.like.update(array.shape) for port, array in zip(ports, arrays, strict=True)]
 
     def changed(eqn: Any) -> Any:
-        eqn = _without_sums(function.local_axes, eqn)
-        return _with_flat_product(eqn) if loop.ctx.on_cpu else eqn
+        eqn = rewriting.without_sums(function.local_axes, eqn)
+        return rewriting.with_flat_product(eqn) if loop.ctx.on_cpu else eqn
 
     with function.as_traced():
-        given = list(map(typed, function.inputs, arrays))
-        traced = jax.make_jaxpr(jax.jit(call))(*given)  # in `jit`, so it is not traced again
-        results = jax.core.eval_jaxpr(_rewritten(changed, traced.jaxpr), traced.consts, *given)
-    return [_retype_p.bind(array, like=_bare(array)) for array in results]
-
-
-def _rewritten(change: Callable[[Any], Any], node: Any) -> Any:
-    """Changes every equation in a jaxpr, or in a parameter of one. The rest is not copied."""
-    if isinstance(node, Jaxpr):
-        eqns = []
-        for eqn in node.eqns:
-            params = {key: _rewritten(change, value) for key, value in eqn.params.items()}
-            is_same = all(map(operator.is_, params.values(), eqn.params.values()))
-            eqns.append(change(eqn if is_same else eqn.replace(params=params)))
-        return node if all(map(operator.is_, eqns, node.eqns)) else node.replace(eqns=eqns)
-    if isinstance(node, ClosedJaxpr):
-        inner = _rewritten(change, node.jaxpr)
-        return node if inner is node.jaxpr else node.replace(jaxpr=inner)
-    if type(node) is tuple and node and isinstance(node[0], Jaxpr | ClosedJaxpr):
-        return tuple(_rewritten(change, branch) for branch in node)
-    return node
-
-
-def _without_sums(axes: frozenset[Any], eqn: Any) -> Any:
-    """In `shard_map` a pullback would sum a parameter's gradient over the devices for every chunk.
-
-    The loop's operands were cast to vary over `axes`, and that cast's transpose sums it once.
-    """
-    if eqn.primitive.name != "psum_invariant":
-        return eqn
-    others = tuple(name for name in eqn.params["axes"] if name not in axes)
-    return eqn.replace(params=eqn.params | {"axes": others})
-
-
-def _with_flat_product(eqn: Any) -> Any:
-    """Joins the axes that a weight's gradient sums over, which spares XLA on a CPU a transpose.
-
-    `map_blocks` does so for all but the products inside a `jit`, a `checkpoint` or a `vmap`.
-    """
-    if eqn.primitive.name != "dot_general":
-        return eqn
-    (left, right), (batch, _) = eqn.params["dimension_numbers"]
-    leads = len(left) > 1 and tuple(left) == tuple(right) == tuple(range(len(left)))
-    return eqn.replace(primitive=_flat_product_p) if leads and not batch else eqn
-
-
-def _flat_product(*operands: jax.Array, dimension_numbers: Any, **params: Any) -> jax.Array:
-    flat = (jax.lax.collapse(array, 0, len(dimension_numbers[0][0])) for array in operands)
-    return jax.lax.dot_general_p.bind(*flat, dimension_numbers=(((0,), (0,)), ((), ())), **params)
+        traced = jax.make_jaxpr(jax.jit(call))(*types)  # in `jit`, so it is not traced again
+        jaxpr = rewriting.rewritten(changed, traced.jaxpr)
+        meshes = [function.mesh, *(like.sharding.mesh for like in types)]
+        if any(name in mesh.explicit_axes for mesh in meshes for name in devices):
+            # Many of JAX's `vmap` rules fail on an axis that is sharded in its type. So that of the
+            # devices is not, and XLA infers its sharding.
+            jaxpr = rewriting.with_auto_axes(devices, jaxpr)
+        pairs = zip(arrays, jaxpr.invars, strict=True)
+        given = [_retype_p.bind(array, like=var.aval) for array, var in pairs]
+        results = jax.core.eval_jaxpr(jaxpr, traced.consts, *given)
+        return [_retype_p.bind(array, like=_bare(array)) for array in results]
 
 
 def _bare(array: Any) -> Any:
@@ -187,7 +142,3 @@ def _bare(array: Any) -> Any:
 _retype_p = Primitive("jaxops_retype")
 _retype_p.def_abstract_eval(lambda array, like: like)
 mlir.register_lowering(_retype_p, lambda _, array, like: [array])
-
-_flat_product_p = Primitive("jaxops_flat_product")
-_flat_product_p.def_effectful_abstract_eval(jax.lax.dot_general_p.abstract_eval)
-mlir.register_lowering(_flat_product_p, mlir.lower_fun(_flat_product, multiple_results=False))

@@ -64,6 +64,12 @@ def _complaint(cause: str) -> str:
             "would get the same noise. Pass jax.random.split(key, edges) in edge_data, and draw "
             "from those keys with jax.vmap."
         )
+    if cause == "first key":
+        return (
+            "fn draws from an rbg key for each edge. Under vmap JAX uses only the first of those, "
+            "so chunks of edges could get the same noise. Pass threefry keys in edge_data: "
+            'jax.random.wrap_key_data(jax.random.bits(key, (edges, 2)), impl="threefry2x32").'
+        )
     if cause in ("iota", "closure"):
         what = "counts the edges (iota)" if cause == "iota" else "closes over a row for each edge"
         return f"fn {what}, but it sees only some edges at a time. Pass that array in edge_data."
@@ -238,6 +244,12 @@ def _of_result(eqn: Any, given: list[_State], like: Any, iotas: dict[int, int]) 
     name = eqn.primitive.name
     if causes := [state for state in given if isinstance(state, str)]:
         return causes[0]
+    if (
+        name in ("random_bits", "random_gamma")
+        and "rbg" in str(eqn.invars[0].aval.dtype)
+        and _edge_marks(given[0])
+    ):
+        return "first key"
     marks = [_Mark(name, i, like.shape[i]) for i in reordered_axes(eqn, like.shape, iotas)]
     if name == "concatenate" and not jax.export.is_symbolic_dim(like.size):
         axis = eqn.params["dimension"]

@@ -64,7 +64,8 @@ def map_edges(
         else:
             block = chunk_size or tracing.block_length(share)
             block = block if is_symbolic(share) else min(block, share)
-        block = jax.core.max_dim(block, 2)  # a trace on one edge would not show what mixes edges
+        # A trace on one edge would not show what mixes edges.
+        block = block if is_symbolic(block) else max(block, 2)
         real, *rows = _block_types(graph, kinds, leaves, block)
         fn = tracing.checked(ctx.op, fn, tree, block)
         call = _Call(ctx, graph, reduce, kinds, list(map(tracing.key_data, leaves)), devices)
@@ -74,13 +75,16 @@ def map_edges(
             out = [tracing.finished(mask, a, reduces) for a in jax.tree.leaves(results)]
             return call.combine(out, results)
 
-        function, shared, results = tracing.trace(ctx.op, fn, real, rows, reduces)
+        function, shared, results = tracing.trace(ctx, fn, real, rows, reduces)
         if not function.outputs:
             return results
         blocks = 1 if ctx.plain or share == 0 else -(-share // block)
         fits = not (chunk_size or is_symbolic(share)) and _fits(function, blocks * block, budget)
         is_one_chunk = (blocks == 1 or fits) and (function.can_vmap or devices * blocks == 1)
-        if ctx.plain or (is_one_chunk and _can_guard(real, shared)):
+        is_explicit = devices > 1 and any(meshes.partitions(ids))
+        # A loop of no steps spares an empty graph a call on rows of zeros, which might never end.
+        needs_loop = share == 0 or (is_explicit and function.needs_auto_axes)
+        if ctx.plain or (is_one_chunk and not needs_loop and _can_guard(real, shared)):
             mask, shared, stand_ins, given = call.gather(blocks * block, [real, *rows], shared)
             return call.combine(function.call(mask, *shared, *stand_ins, *given), results)
         return call.loop(function, shared, 1 if chunk_size else blocks if fits else None, results)
@@ -205,7 +209,7 @@ class _Call:
         self, real: jax.Array, indices: dict[str, jax.Array], shared: Results, leaves: Results
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """The arrays that the function closes over, and each leaf's row for the first real edge."""
-        numbers = where(real, jnp.arange(real.size, dtype=np.int32), MAX_ROWS)
+        numbers = where(real, lax.broadcasted_iota(np.int32, real.shape, 0), MAX_ROWS)
         first = numbers.min(initial=MAX_ROWS, keepdims=True)
         places = {kind: self._take(index, first) for kind, index in indices.items()}
         places = {k: where(first < MAX_ROWS, i, -1) for k, i in (places | {"edge": first}).items()}

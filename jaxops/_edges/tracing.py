@@ -12,14 +12,17 @@ import numpy as np
 from jax.extend.core import find_top_trace, jaxprs_in_params
 from jax.interpreters import batching
 
-from jaxops._arrays import expand, is_symbolic, wide_type
+from jaxops._arrays import expand, is_symbolic, where, wide_type
 from jaxops._autodiff import varying
 from jaxops._edges.blocks import map_blocks
 from jaxops._edges.function import EdgeFunction, Port
 from jaxops._edges.mixing import OPAQUE, check_edges_stay_apart
 from jaxops._kernels import Results
+from jaxops._options import Options
 
 _WIDE = 1024  # the guess for a width that is symbolic
+# JAX's `vmap` rules for these, or for their derivatives, may fail on an explicitly sharded axis.
+_NEED_AUTO_AXES = ("conv_", "gather", "scan", "scatter", "sort", "stack", "triangular_", "while")
 _INITIALIZE = "pass initializing=True while the model is initialised"
 _STATEFUL = (
     "fn changes the state of an NNX module, as Dropout and BatchNorm do, but it sees only some "
@@ -60,7 +63,7 @@ def checked(op: str, fn: Callable[..., Any], tree: Any, length: int) -> Callable
 
 
 def trace(
-    op: str, fn: Callable[..., Any], real: Port, rows: Sequence[Port], reduces: bool
+    ctx: Options, fn: Callable[..., Any], real: Port, rows: Sequence[Port], reduces: bool
 ) -> tuple[EdgeFunction, Results, Any]:
     """Returns `fn` as an `EdgeFunction`, the arrays that it closes over, and its results' types.
 
@@ -68,8 +71,12 @@ def trace(
     `rows`, and `rows`. Random keys among them are passed as their integers.
     """
     block, likes = real.like.shape[0], [port.like for port in rows]
-    traced, results = _make_jaxpr(op, fn, likes)
-    per_edge = check_edges_stay_apart(op, traced, block)
+    traced, results = _make_jaxpr(ctx.op, fn, likes)
+    steps = list(equations(traced.jaxpr))
+    # jax2onnx traces with primitives of its own, such as "jax.numpy.matmul", whose axes the check
+    # cannot follow. In `plain_jax` all edges are one block, so no result depends on blocks.
+    is_foreign = ctx.plain and any("." in step.primitive.name for step in steps)
+    per_edge = likes if is_foreign else check_edges_stay_apart(ctx.op, traced, block)
     widths = [_WIDE if is_symbolic(a.size // block) else a.size // block for a in per_edge]
     closed_over, jaxpr = list(map(key_data, traced.consts)), traced.jaxpr
     # A jaxpr that kept its constants would keep them alive in JAX's caches.
@@ -87,7 +94,6 @@ def trace(
     inputs += [Port("shared", port.like.update((1, *port.like.shape[1:]))) for port in rows] + rows
     made = jax.make_jaxpr(lambda real, out: [finished(real, a, reduces) for a in out])
     outputs = made(real.like, traced.out_avals).out_avals
-    steps = list(equations(jaxpr))
     named = _named_axes(steps, types)
     function = EdgeFunction(
         call,
@@ -99,6 +105,7 @@ def trace(
         effects=frozenset(jaxpr.effects),
         has_custom_vjp=any(step.primitive.name.startswith("custom_vjp") for step in steps),
         can_vmap=all(map(_can_vmap, steps)),
+        needs_auto_axes=any(step.primitive.name.startswith(_NEED_AUTO_AXES) for step in steps),
         named_axes=named,
         local_axes=frozenset.intersection(varying(*outputs), *map(varying, outputs)) - named,
         mesh=jax.sharding.get_abstract_mesh(),
@@ -110,13 +117,13 @@ def trace(
 def filled(real: jax.Array, stand_ins: Results, leaves: Results) -> Results:
     """Gives padding each leaf's row that stands in for it."""
     pairs = zip(leaves, stand_ins, strict=True)
-    return [jnp.where(expand(real, rows.ndim), rows, stand_in) for rows, stand_in in pairs]
+    return [where(expand(real, rows.ndim), rows, stand_in) for rows, stand_in in pairs]
 
 
 def finished(real: jax.Array, rows: jax.Array, reduces: bool) -> jax.Array:
     """A result's rows, with 0 for padding, and in the dtype in which they are summed."""
     rows = rows.astype(wide_type(rows.dtype)) if reduces else rows
-    return jnp.where(expand(real, rows.ndim), rows, jnp.zeros((), rows.dtype))
+    return where(expand(real, rows.ndim), rows, jnp.zeros((), rows.dtype))
 
 
 def _make_jaxpr(op: str, fn: Callable[..., Any], likes: Sequence[Any]) -> tuple[Any, Any]:

@@ -97,6 +97,9 @@ APART = {
     "prints a total": printing_a_total,
     "gradient of a total": jax.grad(lambda x: jax.checkpoint(jnp.sin)(x).sum()),
     "solve": solving,
+    "tridiagonal solve": lambda x: lax.linalg.tridiagonal_solve(
+        0 * x, 2 + x**2, 0 * x, x[..., None]
+    )[..., 0],
     "host": on_the_host,
     "experts": lambda x: jaxops.segment_matmul(x, weights(*[x.shape[1]] * 3), labels(x)),
     "segments of features": lambda x: jaxops.segment_cumsum(x.T, np.zeros(len(x.T), int), 1).T,
@@ -152,6 +155,9 @@ MIXING = {
     "through (stack|concatenate)": lambda x: (
         x + jnp.stack([jnp.float32(i) for i in range(len(x))])[:, None]
     ),
+    "rbg key.*threefry": lambda x: (
+        x + jax.vmap(lambda i: jax.random.normal(jax.random.key(i, impl="rbg")))(labels(x))[:, None]
+    ),
     "same noise": lambda x: x + jax.random.normal(KEY, (x.size,)).reshape(x.shape),
     "draws noise": lambda x: (
         x + jax.vmap(jax.random.normal)(jax.random.split(KEY, len(x)))[:, None]
@@ -195,6 +201,32 @@ def test_any_size_of_graph_is_refused(edges, plain):
 def test_an_array_for_all_edges_in_a_large_graph_is_sent_to_edge_data():
     with pytest.raises(TypeError, match=r"1024 edges at a time.*edge_data"):
         traced([lambda x: x * jnp.ones((8192, 3))], 8192, 3)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_the_advice_for_rbg_keys_gives_each_edge_its_own_noise(impl):
+    key, index = jax.random.key(0, impl=impl), np.int32([-1, 0, 0, 0] * 3)
+
+    def noise(keys):
+        draw = jax.vmap(lambda source, target, key: jax.random.uniform(key))
+        return jaxops.gather_map(draw, index, index, edge_data=keys, chunk_size=4)
+
+    with pytest.raises(ValueError, match=r"rbg key.*wrap_key_data"):
+        noise(jax.random.split(key, 12))
+    keys = jax.random.wrap_key_data(jax.random.bits(key, (12, 2)), impl="threefry2x32")
+    assert len(np.unique(noise(keys))) == 9 + 1  # padding gives 0
+
+
+def test_an_empty_graph_does_not_run_the_function():
+    calls = []
+
+    def recorded(x):
+        jax.debug.callback(calls.append, x)
+        return x
+
+    assert mapped([recorded], weights(0, 3)).shape == (0, 3)
+    jax.effects_barrier()
+    assert not calls
 
 
 def test_a_transposed_result_is_refused():

@@ -255,3 +255,54 @@ def test_sharded_edges_read_a_table_that_is_on_no_mesh(kind, chunk_size):
     x, rows = np.float32([[1], [-1], [2], [3], [-2]]), jax.NamedSharding(make_mesh(kind), P("d"))
     value, slopes = jax.jit(jax.value_and_grad(total))(x, jax.device_put(np.arange(40) % 5, rows))
     assert (value, slopes.ravel().tolist()) == (48, [8, 0, 8, 8, 0])
+
+
+def test_inside_a_shard_map_that_leaves_an_axis_explicit():
+    x, w = np.float32(np.arange(32).reshape(8, 4) / 32), np.eye(4, dtype=np.float32) / 2
+    sources, targets = np.arange(24) % 8, np.arange(24) // 3
+
+    def total(*arrays):
+        specs = {"in_specs": (P(), P(), P("d"), P("d")), "out_specs": P("d")}
+        return jax.shard_map(lambda *a: blocks_of(*a)[None], axis_names={"d"}, **specs)(
+            *arrays
+        ).sum()
+
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, (2, 2), ("d", "t"))):
+        ends = jax.device_put((sources, targets), P("d"))
+        results = jax.jit(jax.value_and_grad(total, (0, 1)))(x, w, *ends)
+
+    def plainly(x, w):  # each target's edges are on one device
+        rows = jnp.tanh((x[sources] - 2 * x[targets]) @ w)
+        return (jax.ops.segment_sum(rows, targets, 8) ** 2).sum()
+
+    assert_same(results, jax.jit(jax.value_and_grad(plainly, (0, 1)))(x, w))
+
+
+TABLE = np.float32(np.arange(16).reshape(4, 4) / 8)
+# JAX cannot `vmap` these over an axis that is explicitly sharded.
+HARD_TO_MAP = {
+    "a constant in a jit": lambda x: jnp.where(x > 0, x, TABLE[:1]),
+    "a constant in a loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y * TABLE[1:2], x),
+    "a constant in a stack": lambda x: jnp.stack([jnp.ones_like(x), x]).sum(0),
+    "an embedding": lambda x: x * jnp.take(TABLE, x.argmax(1), axis=0),
+    "a sort": lambda x: jnp.sort(x, 1),
+    "a convolution": jax.vmap(lambda row: jnp.convolve(row, row, "same")),
+}
+
+
+@pytest.mark.parametrize("name", HARD_TO_MAP)
+@pytest.mark.parametrize("chunk_size", [3, None])
+def test_an_explicit_mesh_takes_the_functions_that_one_device_does(name, chunk_size):
+    def ours(x, index):
+        options = {"edge_data": x, "chunk_size": chunk_size}
+        return jaxops.gather_map(lambda *rows: HARD_TO_MAP[name](rows[2]), index, index, **options)
+
+    def slopes(f):
+        return jax.jit(jax.value_and_grad(lambda *arrays: (f(*arrays) ** 2).sum()))
+
+    x = np.random.default_rng(0).standard_normal((24, 4), np.float32)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, (4,))):
+        placed = jax.device_put((x, np.zeros(24, np.int32)), P("d"))
+        compiled = slopes(ours).lower(*placed).compile()
+    assert_same(compiled(*placed), slopes(HARD_TO_MAP[name])(x))
+    assert max(size for _, size in collectives(compiled)) < x.nbytes / 4

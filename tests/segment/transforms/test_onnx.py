@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -89,6 +91,26 @@ def test_the_variance_of_integers():
     arrays = np.int32([1, 5, -(2**30), 2**30]), np.int32([0, 0, 1, 1])
     run = convert(functools.partial(jaxops.segment_var, num_segments=2), *arrays)
     np.testing.assert_array_equal(run(*arrays), [4, 2.0**60])
+
+
+@pytest.mark.parametrize("edges", [3, "edges"])
+def test_a_function_of_an_edge_with_weights_and_booleans(edges):
+    def layer(x, sources, targets, is_kept):
+        def message(source, _, is_kept):
+            return jnp.where(is_kept[:, None], jnp.matmul(source, np.float32([[1], [10]])), 0)
+
+        return jaxops.gather_map_reduce(
+            message, sources, targets, 2, source_data=x, edge_data=is_kept
+        )
+
+    x, *columns = (
+        np.float32([[1, 2], [3, 4]]),
+        np.int32([0, 1, 1]),
+        np.int32([1, 1, 0]),
+        np.array([1, 1, 0], bool),
+    )
+    run = convert(layer, x, *(jax.ShapeDtypeStruct((edges,), a.dtype) for a in columns))
+    np.testing.assert_array_equal(run(x, *columns), [[0], [64]])
 
 
 @pytest.mark.parametrize("name", catalogue.ON_RECTANGLES)
