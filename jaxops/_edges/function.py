@@ -44,7 +44,6 @@ class EdgeFunction:
     effects: frozenset[Any]
     has_custom_vjp: bool  # whose backward rule may have other effects
     can_vmap: bool
-    needs_auto_axes: bool  # for `vmap` over sharded blocks, which only the loop gives it
     named_axes: frozenset[Any]  # the mesh axes that its shardings and collectives name
     local_axes: frozenset[Any]  # those of a `shard_map` along which devices never need each other
     mesh: AbstractMesh

@@ -51,7 +51,9 @@ def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
     mesh = line if typed.empty else typed
     split = _split(loop, mesh, (*batch, operands[0].shape[-1]))
     if not (names := sum(split, ())) or (typed.empty and function.named_axes):
-        return compute(loop, operands, functools.partial(_call, loop), lambda f: f, operands)
+        return compute(
+            loop, operands, functools.partial(_call, loop, (), {}), lambda f: f, operands
+        )
 
     def spec(kind: str, shape: Shape) -> jax.P:
         """Tables and rows stay whole, and so does an array that the batch shares."""
@@ -81,9 +83,11 @@ def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
     types = [_bare(a).update(local(a.shape, own)) for a, own in zip(operands, given, strict=True)]
     ctx = loop.ctx.replace(devices=loop.ctx.devices // devices_along(mesh.shape, names))
     own = loop._replace(ctx=ctx, shapes=tuple(map(local, loop.shapes, made)))
+    inputs = enumerate(zip(kinds[2:], given[2:], operands[2:], strict=True))
+    common = {i: a for i, (kind, spec, a) in inputs if kind == "shared" and not any(spec)}
     with jax.sharding.use_abstract_mesh(mesh):
         stacks = mapped(_stacked, (given,))(list(operands))
-        call = functools.partial(_call, loop, devices=names)
+        call = functools.partial(_call, loop, names, common)
         results = compute(own, types, call, on_each_device, stacks)
         return mapped(summed, out_specs=made)(results)
 
@@ -109,12 +113,19 @@ def _stacked(tree: Any) -> Any:
     return jax.tree.map(lambda array: array[None], tree)
 
 
-def _call(loop: Loop, *arrays: jax.Array, devices: Names = ()) -> Results:
-    """Calls the function with the types that it was traced with, and for each of `devices`."""
-    function = loop.function
-    call = jax.vmap(function.call) if devices else function.call
-    ports = [port.batched(len(arrays[0])) if devices else port for port in function.inputs]
-    types = [port.like.update(array.shape) for port, array in zip(ports, arrays, strict=True)]
+def _call(loop: Loop, devices: Names, common: dict[int, jax.Array], *own: jax.Array) -> Results:
+    """Calls the function with the types that it was traced with, and for each of `devices`.
+
+    The inputs in `common` are the same on all devices, and replace theirs. If they were mapped, a
+    `cond` on one would run both branches.
+    """
+    function, arrays = loop.function, [common.get(i, array) for i, array in enumerate(own)]
+    axes = [0 if devices and i not in common else None for i in range(len(own))]
+    call = jax.vmap(function.call, axes) if devices else function.call
+    types = [
+        (port if axis is None else port.batched(len(array))).like.update(array.shape)
+        for port, axis, array in zip(function.inputs, axes, arrays, strict=True)
+    ]
 
     def changed(eqn: Any) -> Any:
         eqn = rewriting.without_sums(function.local_axes, eqn)
@@ -125,8 +136,8 @@ def _call(loop: Loop, *arrays: jax.Array, devices: Names = ()) -> Results:
         jaxpr = rewriting.rewritten(changed, traced.jaxpr)
         meshes = [function.mesh, *(like.sharding.mesh for like in types)]
         if any(name in mesh.explicit_axes for mesh in meshes for name in devices):
-            # Many of JAX's `vmap` rules fail on an axis that is sharded in its type. So that of the
-            # devices is not, and XLA infers its sharding.
+            # Many of JAX's `vmap` rules fail on an explicitly sharded axis. So the types leave the
+            # device axis unsharded, and XLA infers its sharding. `_split` chose no axis they name.
             jaxpr = rewriting.with_auto_axes(devices, jaxpr)
         pairs = zip(arrays, jaxpr.invars, strict=True)
         given = [_retype_p.bind(array, like=var.aval) for array, var in pairs]

@@ -29,7 +29,7 @@ def rewritten(change: Callable[[Any], Any], node: Any) -> Any:
 
 
 def with_auto_axes(names: Sequence[str], jaxpr: Jaxpr) -> Jaxpr:
-    """A copy in which these mesh axes are automatic. None of its shardings may name them."""
+    """Copies a jaxpr whose shardings do not name these mesh axes, and makes the axes automatic."""
 
     @functools.cache
     def variable(var: Var) -> Var:

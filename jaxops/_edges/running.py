@@ -81,12 +81,12 @@ def map_edges(
         blocks = 1 if ctx.plain or share == 0 else -(-share // block)
         fits = not (chunk_size or is_symbolic(share)) and _fits(function, blocks * block, budget)
         is_one_chunk = (blocks == 1 or fits) and (function.can_vmap or devices * blocks == 1)
-        is_explicit = devices > 1 and any(meshes.partitions(ids))
         # A loop of no steps spares an empty graph a call on rows of zeros, which might never end.
-        needs_loop = share == 0 or (is_explicit and function.needs_auto_axes)
-        if ctx.plain or (is_one_chunk and not needs_loop and _can_guard(real, shared)):
-            mask, shared, stand_ins, given = call.gather(blocks * block, [real, *rows], shared)
-            return call.combine(function.call(mask, *shared, *stand_ins, *given), results)
+        if ctx.plain or (is_one_chunk and share != 0 and _can_guard(real, shared)):
+            mask, guarded, stand_ins, given = call.gather(blocks * block, [real, *rows], shared)
+            arrays = [mask, *guarded, *stand_ins, *given]
+            if ctx.plain or not any(meshes.partitions(mask)) or _maps_explicitly(function, arrays):
+                return call.combine(function.call(*arrays), results)
         return call.loop(function, shared, 1 if chunk_size else blocks if fits else None, results)
 
 
@@ -110,6 +110,30 @@ def _can_guard(real: Port, shared: Results) -> bool:
     """Inside `shard_map`, JAX would add up the devices' gradients of a parameter before `guard` can
     mask those of a device without edges. The loop, even of one step, adds them afterwards."""
     return all(varying(real.like) <= varying(shared[i]) for i in inexact(shared))
+
+
+def _maps_explicitly(function: EdgeFunction, arrays: Results) -> bool:
+    """Whether the function and any gradient that it has can be traced on explicitly sharded edges.
+
+    Many of JAX's `vmap` rules fail on such an axis. The loop makes it automatic, where they work.
+    """
+
+    def traces(f: Callable[..., Any], types: Sequence[Any]) -> bool:
+        try:
+            jax.make_jaxpr(f)(*types)
+        except Exception:  # the rules raise several types, some of them private
+            return False
+        return True
+
+    def with_gradient(*arrays: jax.Array) -> Results:
+        out = function.call(*arrays)
+        pullback = function.pullback(inexact(arrays), inexact(out))
+        return pullback.call(*arrays, *(out[i] for i in inexact(out)))
+
+    sharded, on_block = list(map(jax.typeof, arrays)), [port.like for port in function.inputs]
+    return traces(with_gradient, sharded) or (
+        traces(function.call, sharded) and not traces(with_gradient, on_block)
+    )
 
 
 def _fits(function: EdgeFunction, edges: int, budget: int) -> bool:

@@ -21,8 +21,6 @@ from jaxops._kernels import Results
 from jaxops._options import Options
 
 _WIDE = 1024  # the guess for a width that is symbolic
-# JAX's `vmap` rules for these, or for their derivatives, may fail on an explicitly sharded axis.
-_NEED_AUTO_AXES = ("conv_", "gather", "scan", "scatter", "sort", "stack", "triangular_", "while")
 _INITIALIZE = "pass initializing=True while the model is initialised"
 _STATEFUL = (
     "fn changes the state of an NNX module, as Dropout and BatchNorm do, but it sees only some "
@@ -105,7 +103,6 @@ def trace(
         effects=frozenset(jaxpr.effects),
         has_custom_vjp=any(step.primitive.name.startswith("custom_vjp") for step in steps),
         can_vmap=all(map(_can_vmap, steps)),
-        needs_auto_axes=any(step.primitive.name.startswith(_NEED_AUTO_AXES) for step in steps),
         named_axes=named,
         local_axes=frozenset.intersection(varying(*outputs), *map(varying, outputs)) - named,
         mesh=jax.sharding.get_abstract_mesh(),

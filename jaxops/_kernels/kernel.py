@@ -139,7 +139,7 @@ class Kernel(Grouping, abc.ABC):
         return run(self), None
 
     def differentiate(self, run: Run, tangents: Tangents) -> tuple[Results, dict[int, jax.Array]]:
-        """Returns the results, and by their places the tangents that are not 0."""
+        """Returns the results, and a dict from a result's index to its tangent, if it has one."""
         results, tangent = self.jvp(run, tangents) if tangents else (run(self), None)
         return results, {} if tangent is None else {0: tangent}
 

@@ -285,6 +285,7 @@ HARD_TO_MAP = {
     "a constant in a loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y * TABLE[1:2], x),
     "a constant in a stack": lambda x: jnp.stack([jnp.ones_like(x), x]).sum(0),
     "an embedding": lambda x: x * jnp.take(TABLE, x.argmax(1), axis=0),
+    "a product": lambda x: x.prod(1),
     "a sort": lambda x: jnp.sort(x, 1),
     "a convolution": jax.vmap(lambda row: jnp.convolve(row, row, "same")),
 }
@@ -306,3 +307,28 @@ def test_an_explicit_mesh_takes_the_functions_that_one_device_does(name, chunk_s
         compiled = slopes(ours).lower(*placed).compile()
     assert_same(compiled(*placed), slopes(HARD_TO_MAP[name])(x))
     assert max(size for _, size in collectives(compiled)) < x.nbytes / 4
+
+
+def test_a_small_graph_on_an_explicit_mesh_is_one_chunk_where_it_can_be():
+    def stacked(x, index):
+        def fn(source, target, edge):
+            return jnp.stack([edge, edge**2], 1)
+
+        return jaxops.gather_map(fn, index, index, edge_data=x)
+
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, (4,))):
+        placed = jax.device_put((np.ones((24, 4), np.float32), np.zeros(24, np.int32)), P("d"))
+        assert "jaxops_chunks" not in str(jax.make_jaxpr(stacked)(*placed))
+
+
+def test_a_branch_on_weights_that_are_sharded_on_an_explicit_mesh():
+    def layer(w, x, index):
+        def fn(source, target, edge):
+            return jax.lax.cond(w.sum() > 0, jnp.negative, jnp.cos, edge @ w)
+
+        return jaxops.gather_map(fn, index, index, edge_data=x, chunk_size=3)
+
+    arrays = TABLE, np.ones((24, 4), np.float32), np.zeros(24, np.int32)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, (2, 2), ("d", "t"))):
+        out = jax.jit(layer)(*jax.device_put(arrays, (P(None, "t"), P("d"), P("d"))))
+    np.testing.assert_array_equal(out, [[-3, -3.5, -4, -4.5]] * 24)
