@@ -146,11 +146,11 @@ def eagerly_if_known(function: Callable[[jax.Array], jax.Array], array: Any) -> 
     with jax.core.eval_context():
         try:
             own_mesh = jax.set_mesh(getattr(getattr(array, "sharding", None), "mesh", None))
-        except ValueError:
-            # Under a named axis the mesh cannot be set, and `shard_map` cannot close over a result
-            # that lies on it. So the result goes through the host.
+        except ValueError:  # under a named axis, where the mesh cannot be set
+            is_manual = jax.sharding.get_abstract_mesh().manual_axes
             with jax.sharding.use_abstract_mesh(_NO_MESH):
-                return from_host(np.asarray(function(array)))
+                # `shard_map` cannot close over a result that lies on its mesh.
+                return from_host(np.asarray(function(array))) if is_manual else function(array)
         with own_mesh:
             return function(array)
 

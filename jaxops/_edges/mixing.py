@@ -26,6 +26,7 @@ _INSTEAD = {
     "reduce": "segment_softmax, segment_normalize, or a reduction such as segment_sum, "
     "segment_mean or segment_max with segment_broadcast",
 }
+_IF_APART = "If fn does keep edges apart, write it for one edge and pass jax.vmap of that."
 
 
 class _Mark(NamedTuple):
@@ -72,13 +73,17 @@ def _complaint(cause: str) -> str:
         )
     if cause in ("iota", "closure"):
         what = "counts the edges (iota)" if cause == "iota" else "closes over a row for each edge"
-        return f"fn {what}, but it sees only some edges at a time. Pass that array in edge_data."
+        return (
+            f"fn {what}, but it sees only some edges at a time. Pass that array in edge_data. "
+            + _IF_APART
+        )
     name = cause.removeprefix("jaxops_")
     instead = next((ops for kind, ops in _INSTEAD.items() if name.startswith(kind)), None)
     return (
         f"fn's result for one edge depends on other edges, through {cause}, but fn sees only some "
         "edges at a time. Return the rows with gather_map, and combine them outside fn with "
-        f"{instead or 'a segment op, such as segment_sum, segment_softmax or segment_cumsum'}."
+        f"{instead or 'a segment op, such as segment_sum, segment_softmax or segment_cumsum'}. "
+        + _IF_APART
     )
 
 
@@ -242,6 +247,8 @@ def _of_constant(value: Any) -> _State:
 
 def _of_result(eqn: Any, given: list[_State], like: Any, iotas: dict[int, int]) -> _State:
     name = eqn.primitive.name
+    if 0 in like.shape:  # such as what `jnp.pad` makes for an axis that it does not pad
+        return frozenset()
     if causes := [state for state in given if isinstance(state, str)]:
         return causes[0]
     if (
@@ -273,7 +280,7 @@ def _moved(
     if name == "reshape":
         order = list(p["dimensions"] or range(len(before)))
         inner = math.prod(before[i] for i in order[order.index(mark.axis) + 1 :])
-        return _reshaped(mark._replace(stride=mark.stride * inner), shape) if all(shape) else [mark]
+        return _reshaped(mark._replace(stride=mark.stride * inner), shape)
     axis = result_axis(eqn, operand, mark.axis, iotas)
     if axis is None or axis >= len(shape):
         return []

@@ -32,7 +32,9 @@ def may_be_transposed(shape: tuple[int, ...]) -> bool:
 def renumbered(stored: Any, per_row: int) -> Any:
     """The ids by where each row stands now, or the stored ones if the rows are mixed."""
     if isinstance(stored, np.ndarray):  # so that a data loader needs no device
-        return _renumbered(np, stored, per_row, _mixed_rows(np, stored, per_row).any())
+        ids = _renumbered(np, stored, per_row, _mixed_rows(np, stored, per_row).any())
+        ids.flags.writeable = False  # or an edit of this copy would be lost unnoticed
+        return ids
     return eagerly_if_known(lambda ids: _renumbered_on_device(ids, per_row), stored)
 
 

@@ -69,6 +69,8 @@ APART = {
     "top_k": lambda x: lax.top_k(x, x.shape[1])[0],
     "roll": lambda x: jnp.roll(x, 1, 1)[:, ::-1],
     "pad": lambda x: jnp.pad(x, ((0, 0), (1, 0)))[:, :-1],
+    "pad by the edge": lambda x: jnp.pad(x, ((0, 0), (1, 0)), "edge")[:, :-1],
+    "pad by a ramp": lambda x: jnp.pad(x, ((0, 0), (2, 0)), "linear_ramp")[:, 1:-1],
     "fft": lambda x: jnp.fft.fft(x).real,
     "convolution": jax.vmap(lambda row: jnp.convolve(row, row, "same")),
     "pooling": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2), (1, 1), "SAME"),
@@ -215,6 +217,16 @@ def test_the_advice_for_rbg_keys_gives_each_edge_its_own_noise(impl):
         noise(jax.random.split(key, 12))
     keys = jax.random.wrap_key_data(jax.random.bits(key, (12, 2)), impl="threefry2x32")
     assert len(np.unique(noise(keys))) == 9 + 1  # padding gives 0
+
+
+def test_the_error_says_how_to_pass_a_function_that_is_wrongly_refused():
+    def bags(x):
+        return jaxops.segment_sum(x, jaxops.Segments.from_mask(x > 0))
+
+    x = np.float32([[1, -2, 4], [-1, -1, -1], [8, 16, -1]])
+    with pytest.raises(ValueError, match=r"for one edge and pass jax\.vmap"):
+        mapped([bags], x)
+    assert mapped([jax.vmap(lambda row: bags(row[None])[0])], x).tolist() == [5, 0, 24]
 
 
 def test_an_empty_graph_does_not_run_the_function():

@@ -277,3 +277,19 @@ def test_known_segments_stay_known_under_a_named_axis(mapping):
     else:
         found = getattr(jax, mapping)(sums, axis_name="d")(x)
     assert [np.ravel(np.asarray(own)).tolist() for own in found] == [[1, 5, 9, 13]] * 5
+
+
+def test_known_ids_keep_their_sharding_under_a_named_vmap():
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])):
+        ids = jax.device_put(np.int32([0, 0, 1, 7]), jax.P("d"))
+        spread = jax.vmap(
+            lambda v: jaxops.segment_broadcast(v, Segments.from_ids(ids, 2)), axis_name="b"
+        )
+        rows = jax.jit(spread)(np.float32([[3, 5]]))
+    assert (rows.tolist(), rows.sharding.spec) == ([[3, 3, 5, 0]], jax.P(None, "d"))
+
+
+def test_an_edit_of_a_batchs_ids_on_the_host_raises():
+    batch = jax.tree.map(np.array, Segments.from_mask(np.ones((2, 3), bool)))
+    with pytest.raises(ValueError, match="read-only"):
+        batch.ids[0, 0] = -1
