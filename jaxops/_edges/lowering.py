@@ -20,6 +20,7 @@ from jaxops._edges import rewriting
 from jaxops._edges.loop import Loop, Shape, compute
 from jaxops._kernels import Results
 from jaxops._sharding.meshes import devices_along
+from jaxops._sharding.partitioner import bare
 
 Names = tuple[str, ...]
 
@@ -31,7 +32,7 @@ def lower(lowering: Any, *values: Any, loop: Loop) -> Sequence[Any]:
     meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in lowering.avals_in)]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     # The loop's own arrays need no sharding, nor a record of how they vary inside `shard_map`.
-    types = list(map(_bare, lowering.avals_in))
+    types = list(map(bare, lowering.avals_in))
 
     def run(*operands: jax.Array) -> Results:
         results = _on_mesh(loop, mesh, operands)
@@ -80,7 +81,7 @@ def _on_mesh(loop: Loop, typed: AbstractMesh, operands: Results) -> Results:
     kinds = ["edge", "edge", *(port.kind for port in function.inputs)]
     given = [spec(kind, array.shape) for kind, array in zip(kinds, operands, strict=True)]
     made = list(map(spec, (port.kind for port in function.outputs), loop.shapes))
-    types = [_bare(a).update(local(a.shape, own)) for a, own in zip(operands, given, strict=True)]
+    types = [bare(a).update(local(a.shape, own)) for a, own in zip(operands, given, strict=True)]
     ctx = loop.ctx.replace(devices=loop.ctx.devices // devices_along(mesh.shape, names))
     own = loop._replace(ctx=ctx, shapes=tuple(map(local, loop.shapes, made)))
     inputs = enumerate(zip(kinds[2:], given[2:], operands[2:], strict=True))
@@ -142,11 +143,7 @@ def _call(loop: Loop, devices: Names, common: dict[int, jax.Array], *own: jax.Ar
         pairs = zip(arrays, jaxpr.invars, strict=True)
         given = [_retype_p.bind(array, like=var.aval) for array, var in pairs]
         results = jax.core.eval_jaxpr(jaxpr, traced.consts, *given)
-        return [_retype_p.bind(array, like=_bare(array)) for array in results]
-
-
-def _bare(array: Any) -> Any:
-    return jax.core.ShapedArray(array.shape, array.dtype)
+        return [_retype_p.bind(array, like=bare(array)) for array in results]
 
 
 # Returns its operand, under another sharding or way of varying. It exists only while lowering.

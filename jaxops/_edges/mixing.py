@@ -260,7 +260,7 @@ def _of_result(eqn: Any, given: list[_State], like: Any, iotas: dict[int, int]) 
     marks = [_Mark(name, i, like.shape[i]) for i in reordered_axes(eqn, like.shape, iotas)]
     if name == "concatenate" and not jax.export.is_symbolic_dim(like.size):
         axis = eqn.params["dimension"]
-        stride = math.gcd(*(var.aval.shape[axis] for var in eqn.invars)) or 1
+        stride = math.gcd(*(var.aval.shape[axis] for var in eqn.invars))
         marks.append(_Mark(name, axis, like.shape[axis] // stride, stride))
     for operand, state in enumerate(given):
         for mark in _edge_marks(state) if name in OPAQUE else state:

@@ -78,7 +78,7 @@ def map_edges(
         function, shared, results = tracing.trace(ctx, fn, real, rows, reduces)
         if not function.outputs:
             return results
-        blocks = 1 if ctx.plain or share == 0 else -(-share // block)
+        blocks = 1 if ctx.plain else -(-share // block)
         fits = not (chunk_size or is_symbolic(share)) and _fits(function, blocks * block, budget)
         is_one_chunk = (blocks == 1 or fits) and (function.can_vmap or devices * blocks == 1)
         # A loop of no steps spares an empty graph a call on rows of zeros, which might never end.

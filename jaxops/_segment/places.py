@@ -126,8 +126,7 @@ def _shift(
         kernel = Shift.on(groups, x=rows, count=min(abs(shift), MAX_ROWS), reverse=shift < 0)
         return kernel.by_slices() if is_contiguous else ctx.run(kernel)[0]
 
-    is_found = moved(groups.real().astype(np.int32)) != 0  # onnxruntime cannot select booleans
-    return where(expand(is_found, x.ndim), moved(x), fill.astype(x.dtype))
+    return where(expand(moved(groups.real()), x.ndim), moved(x), fill.astype(x.dtype))
 
 
 def _positions(ctx: Context, _: jax.Array, groups: Grouping) -> jax.Array:
